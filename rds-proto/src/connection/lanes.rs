@@ -1,0 +1,109 @@
+//! The base lane: on RDMA, lane 0 speaks for the path that all lanes to a peer share.
+
+use super::{Action, Connection, Peer, State};
+use crate::transport::LinkId;
+use crate::{DropReason, Time};
+
+impl Connection {
+    /// Lane 0 to the same peer has dropped, so this lane may be broken too.
+    pub fn handle_base_lane_drop(&mut self, cause: DropReason, now: Time) {
+        if let Some(session) = &mut self.session {
+            session.owe_ping = true;
+        } else if self.state() == State::Connecting {
+            self.reset(DropReason::ZeroLaneDown.with(format_args!("lane 0 had {cause}")), now);
+        }
+    }
+
+    /// Asked of lane 0: whether it has just dropped, and should be back before any other lane.
+    ///
+    /// Never with a kernel, since Linux has no base lane. Never for long, so that a fault on lane 0
+    /// alone cannot keep the others down.
+    pub fn holds_back_other_lanes(&self, now: Time) -> bool {
+        let recent = |since| now - since < self.settings.attempt_timeout;
+        self.durable.peer == Peer::Rdsd
+            && self.session.is_none()
+            && self.connected_at.is_some()
+            && self.history.down_since().is_some_and(recent)
+    }
+
+    /// In place of [`Connection::handle_incoming`], while lane 0 holds back the others.
+    pub fn handle_incoming_before_base_lane(&mut self, id: LinkId, now: Time) {
+        // The old link has to go either way, and its drop is the first cause.
+        if self.session.is_some() {
+            return self.handle_incoming(id, now);
+        }
+        self.actions.push_back(Action::Close(id));
+        let detail = "the peer asked for this lane just after lane 0 had dropped";
+        self.report(DropReason::IbBaseConnDown.with(detail), false, now);
+        self.resume(now);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::super::{Durable, Settings};
+    use super::*;
+    use crate::transport::Greeting;
+    use crate::wire::flag;
+    use crate::{ConnKey, TransportKind};
+
+    const START: Time = Time::from_nanos(0);
+    const SECOND: Duration = Duration::from_secs(1);
+
+    fn dialling(tos: u8) -> Connection {
+        let key = ConnKey { local: [10, 0, 0, 1].into(), remote: [10, 0, 0, 2].into(), tos };
+        let settings = Settings {
+            heartbeat_interval: SECOND,
+            heartbeat_timeout: 3 * SECOND,
+            min_delay: SECOND,
+            max_delay: SECOND,
+            attempt_timeout: 3 * SECOND,
+        };
+        let mut lane = Connection::new(key, TransportKind::Ib, settings, Durable::new(1), 1);
+        lane.want(START);
+        assert_eq!(lane.poll_action(), Some(Action::Dial));
+        lane.handle_dialled(Ok(LinkId(1)), START);
+        lane
+    }
+
+    fn up(tos: u8, peer: Peer) -> Connection {
+        let mut lane = dialling(tos);
+        lane.handle_established(LinkId(1), Greeting::Kernel { ack: 0 }, START);
+        lane.durable.peer = peer;
+        while lane.poll_control(true, || 2, START).is_some() || lane.poll_action().is_some() {}
+        lane
+    }
+
+    #[test]
+    fn a_lane_that_is_up_asks_for_a_sign_of_life() {
+        let mut lane = up(4, Peer::Rdsd);
+        lane.handle_base_lane_drop(DropReason::HbTimeout, START);
+        assert!(lane.poll_control(true, || 2, START).unwrap().has(flag::HEARTBEAT_PING));
+        assert_eq!(lane.state(), State::Up);
+    }
+
+    #[test]
+    fn a_lane_that_is_connecting_starts_again() {
+        let mut lane = dialling(4);
+        lane.handle_base_lane_drop(DropReason::HbTimeout, START);
+        let failure = DropReason::ZeroLaneDown.with("lane 0 had hb_timeout");
+        assert_eq!(lane.poll_action(), Some(Action::Report { failure, was_up: false }));
+        assert_eq!(lane.poll_action(), Some(Action::Close(LinkId(1))));
+        lane.handle_timeout(START + SECOND);
+        assert_eq!(lane.poll_action(), Some(Action::Dial));
+    }
+
+    #[test]
+    fn only_an_rdsd_is_held_back_and_not_for_long() {
+        assert!(!dialling(0).holds_back_other_lanes(START));
+        for (peer, held) in [(Peer::Rdsd, true), (Peer::Kernel, false)] {
+            let mut base = up(0, peer);
+            assert!(!base.holds_back_other_lanes(START));
+            base.reset(DropReason::UserReset.with("test"), START);
+            assert_eq!(base.holds_back_other_lanes(START + SECOND), held);
+            assert!(!base.holds_back_other_lanes(START + 3 * SECOND));
+        }
+    }
+}

@@ -1,0 +1,442 @@
+//! Links: dialling, accepting, races, coming up and going down.
+
+use std::time::Duration;
+
+use super::timers::Timer;
+use super::{Action, Connection, Link, Peer, Proof, Role, Session};
+use crate::transport::{Greeting, LinkId};
+use crate::{DropReason, Failure, Time, TransportKind};
+
+/// How long a half-closed link may take to end.
+const DRAIN: Duration = Duration::from_secs(1);
+/// The lower address yields to the peer's request once its own attempt is this old.
+const STALE_ATTEMPT: Duration = Duration::from_secs(2);
+/// After a drop the higher address waits this long, so that the two seldom race.
+const HEAD_START: Duration = Duration::from_millis(50);
+/// A link that lasts this long ends the backoff, even if it carried nothing.
+const STABLE: Duration = Duration::from_secs(1);
+/// A kernel does not promise bytes on every path, so a known one is assumed after this long.
+const SILENT_KERNEL: Duration = Duration::from_millis(500);
+/// A kernel has at most eight paths. The rest is room for links on their way in and out.
+const MAX_LINKS: usize = 24;
+
+impl Connection {
+    /// There are messages to send, now or from before a restart. From here on it redials for ever.
+    #[inline]
+    pub fn want(&mut self, now: Time) {
+        if !self.wanted {
+            self.wanted = true;
+            if self.transport == TransportKind::Loop {
+                self.history.recover(now);
+                self.connected_at = Some(now);
+            } else {
+                self.dial(now);
+            }
+        }
+    }
+
+    /// Records that the connection was up in an earlier daemon.
+    pub fn recall_drop(&mut self, failure: Failure, now: Time) {
+        self.report(failure, true, now);
+    }
+
+    /// Drops the connection, or abandons its attempt, and tries again.
+    pub fn reset(&mut self, failure: Failure, now: Time) {
+        if self.transport == TransportKind::Loop {
+            self.report(failure, true, now);
+            self.history.recover(now);
+            self.connected_at = Some(now);
+            return;
+        }
+        // An orderly close needs a peer that is there, and a stream that can still be parsed.
+        let orderly = !matches!(failure.reason, DropReason::HbTimeout | DropReason::TcpBadFrame);
+        let deliberate = matches!(failure.reason, DropReason::UserReset | DropReason::Reconfigured);
+        if self.session.is_some() {
+            self.go_down(failure, now);
+        } else {
+            self.report(failure, false, now);
+        }
+        for link in self.links.clone() {
+            self.retire(link.id, orderly, now);
+        }
+        self.timers.stop(Timer::CallBack);
+        if deliberate {
+            self.backoff = 0;
+        }
+        self.retry(now);
+    }
+
+    /// Like [`reset`](Self::reset), but dials again only after [`wake`](Self::wake).
+    pub fn suspend(&mut self, failure: Failure, now: Time) {
+        self.suspended = true;
+        self.reset(failure, now);
+    }
+
+    /// The local address is usable in a new place, so earlier failures say nothing of the next try.
+    pub fn wake(&mut self, now: Time) {
+        (self.suspended, self.backoff) = (false, 0);
+        if self.wanted && self.session.is_none() && self.transport != TransportKind::Loop {
+            self.dial(now);
+        }
+    }
+
+    /// Ends every link for good. The connection has no [`links`](Self::links) once that is done.
+    pub fn shut_down(&mut self, failure: Failure, now: Time) {
+        if self.session.is_some() {
+            self.go_down(failure, now);
+        }
+        for link in self.links.clone() {
+            self.retire(link.id, true, now);
+        }
+        self.timers.stop(Timer::Redial);
+        self.timers.stop(Timer::CallBack);
+        self.stopped = true;
+    }
+
+    pub(super) fn dial(&mut self, now: Time) {
+        self.timers.stop(Timer::Redial);
+        let busy = |link: &Link| link.role != Role::Extra;
+        let pending = self.actions.contains(&Action::Dial) || self.timers.is_set(Timer::CallBack);
+        // A kernel refuses a new link while it has the old one, so that must end first.
+        if !(self.stopped || self.suspended || pending || self.links.iter().any(busy)) {
+            self.attempts = if self.history.down_since().is_some() { self.attempts + 1 } else { 1 };
+            self.dialled_at = Some(now);
+            self.actions.push_back(Action::Dial);
+        }
+    }
+
+    /// The answer to [`Action::Dial`].
+    pub fn handle_dialled(&mut self, result: Result<LinkId, Failure>, now: Time) {
+        let knocks = self.transport == TransportKind::Tcp && !self.key.is_lower();
+        let scouts = self.session.is_some() && self.is_kernel_over_tcp();
+        match result {
+            Ok(id) if scouts => self.add(id, Role::Extra, true, now),
+            Err(_) if scouts => {}
+            Ok(id) => self.add(id, if knocks { Role::Knock } else { Role::Opening }, true, now),
+            Err(failure) => self.attempt_failed(failure, now),
+        }
+    }
+
+    /// The peer wants a link.
+    pub fn handle_incoming(&mut self, id: LinkId, now: Time) {
+        if self.transport.is_rdma() {
+            return self.handle_request(id, now);
+        }
+        if self.links.len() >= MAX_LINKS {
+            let mute = self.links.iter().find(|link| {
+                link.expected.is_none() && !link.dialled && link.role != Role::Primary
+            });
+            let Some(oldest) = mute.map(|link| link.id) else {
+                return self.actions.push_back(Action::Close(id));
+            };
+            self.retire(oldest, false, now);
+        }
+        let knock = self.key.is_lower();
+        self.add(id, if knock { Role::Extra } else { Role::Opening }, false, now);
+        self.actions.push_back(Action::Accept(id));
+        if self.stopped {
+            self.retire(id, false, now);
+        } else if let Some(session) = &mut self.session {
+            // The peer may have lost a link that still looks fine here. Writing to it will tell.
+            session.owe_ping = true;
+        } else if knock {
+            let soonest = self.dialled_at.map(|last| last + self.settings.min_delay);
+            match soonest.filter(|&soonest| soonest > now) {
+                Some(soonest) => self.timers.set_by(Timer::Redial, soonest),
+                None => self.dial(now),
+            }
+        }
+    }
+
+    /// On RDMA either side may dial, and there is one link at a time.
+    fn handle_request(&mut self, id: LinkId, now: Time) {
+        let current = self.links.first().copied();
+        let ours_wins = |ours: Link| {
+            let racing = ours.dialled && ours.role != Role::Primary;
+            racing && self.key.is_lower() && now - ours.since < STALE_ATTEMPT
+        };
+        if self.stopped || current.is_some_and(ours_wins) {
+            return self.actions.push_back(Action::Close(id));
+        }
+        if let Some(old) = current {
+            let detail = "the peer asked for a new link";
+            if old.role == Role::Primary {
+                self.go_down(DropReason::IbReqWhileConnUp.with(detail), now);
+            } else if self.transport == TransportKind::Iwarp {
+                self.report(DropReason::IwReqWhileConnecting.with(detail), false, now);
+            } else {
+                self.report(DropReason::IbReqWhileConnecting.with(detail), false, now);
+            }
+            self.retire(old.id, false, now);
+        }
+        self.timers.stop(Timer::Redial);
+        self.add(id, Role::Opening, false, now);
+        self.actions.push_back(Action::Accept(id));
+    }
+
+    /// A link can now carry frames.
+    pub fn handle_established(&mut self, id: LinkId, greeting: Greeting, now: Time) {
+        let Some(index) = self.index(id) else { return };
+        match (self.links[index].role, greeting) {
+            (Role::Knock, _) => {
+                self.retire(id, false, now);
+                if self.session.is_none() {
+                    self.timers.set(Timer::CallBack, now + self.settings.attempt_timeout);
+                }
+            }
+            (Role::Opening, Greeting::Kernel { ack }) => {
+                self.meet_kernel(now);
+                if self.durable.synchronised {
+                    self.acknowledge(ack);
+                } else {
+                    self.actions.push_back(Action::Greet(id, self.kernel_hello()));
+                }
+                self.come_up(id, self.durable.next_rx, now);
+            }
+            (Role::Opening, _) => {
+                self.assign(index, Role::Greeting, now);
+                self.actions.push_back(Action::Greet(id, self.hello()));
+            }
+            (Role::Primary | Role::Greeting, _) => {
+                self.handle_link_failed(
+                    id,
+                    DropReason::InvConnState.with("established twice"),
+                    now,
+                );
+            }
+            (Role::Extra | Role::Draining | Role::Closing, _) => {}
+        }
+    }
+
+    /// A link died, or sent something that cannot be parsed.
+    pub fn handle_link_failed(&mut self, id: LinkId, failure: Failure, now: Time) {
+        let Some(index) = self.index(id) else { return };
+        let link = self.links[index];
+        let garbage = failure.reason == DropReason::TcpBadFrame && !link.garbled;
+        self.links[index].garbled |= garbage;
+        if link.role == Role::Primary {
+            self.go_down(failure, now);
+            self.retire(id, false, now);
+            let heir = |link: &&Link| link.role == Role::Extra && link.expected.is_some();
+            match self.links.iter().find(heir).filter(|_| !self.key.is_lower()).copied() {
+                Some(heir) => {
+                    self.actions.push_back(Action::Greet(heir.id, self.hello()));
+                    self.come_up(heir.id, heir.expected.unwrap_or(0), now);
+                }
+                None => self.retry(now),
+            }
+            return;
+        }
+        if link.is_scout() && failure.reason == DropReason::TcpStateClose {
+            self.scout_refused(now);
+        } else if link.role == Role::Extra && !link.dialled && link.expected.is_none() {
+            // A kernel knocks for path 0, so the link that it has may be another.
+            self.open_other_paths();
+        }
+        self.retire(id, false, now);
+        let attempt = matches!(link.role, Role::Opening | Role::Knock | Role::Greeting);
+        // Anyone can connect and close, which says nothing about the connection.
+        let stray = self.transport == TransportKind::Tcp && !link.dialled;
+        if self.session.is_none() && (attempt && !stray || garbage) {
+            self.attempt_failed(failure, now);
+        } else if garbage {
+            self.report(failure, false, now);
+            self.history.recover(now);
+        } else {
+            self.resume(now);
+        }
+    }
+
+    /// [`Action::Finish`] is done.
+    pub fn handle_finished(&mut self, id: LinkId, now: Time) {
+        self.links.retain(|link| link.id != id);
+        self.resume(now);
+    }
+
+    pub(super) fn expire_links(&mut self, now: Time) {
+        for link in self.links.clone() {
+            let Some(end) = self.expiry(&link) else { continue };
+            if now < end {
+                self.timers.set_by(Timer::Links, end);
+            } else if self.is_silent_kernel(&link) {
+                self.come_up(link.id, self.durable.next_rx, now);
+                // Its first frame, if it ever sends one, may yet show an rdsd.
+                self.links.iter_mut().filter(|l| l.id == link.id).for_each(|l| l.expected = None);
+            } else {
+                let waited = (now - link.since).as_secs_f64();
+                let detail = match link.role {
+                    Role::Greeting => format!("connected, but no RDS frame came in {waited:.1} s"),
+                    _ => format!("no answer in {waited:.1} s"),
+                };
+                self.handle_link_failed(link.id, DropReason::ReconnectTimeout.with(detail), now);
+            }
+        }
+    }
+
+    pub(super) fn call_back_missed(&mut self, now: Time) {
+        let detail = "the peer, which has the lower address, did not connect back";
+        self.attempt_failed(DropReason::ReconnectTimeout.with(detail), now);
+    }
+
+    fn is_silent_kernel(&self, link: &Link) -> bool {
+        let known = self.is_kernel_over_tcp() && self.durable.peer == Peer::Kernel;
+        known && link.role == Role::Greeting && self.session.is_none()
+    }
+
+    fn expiry(&self, link: &Link) -> Option<Time> {
+        let limit = match link.role {
+            _ if self.is_silent_kernel(link) => SILENT_KERNEL,
+            // Linux repeats a SYN after one second and then after two more, by which time a
+            // new attempt would have found that the path is back.
+            Role::Opening | Role::Knock if link.dialled && self.transport == TransportKind::Tcp => {
+                self.settings.attempt_timeout / 2
+            }
+            Role::Opening | Role::Knock | Role::Greeting => self.settings.attempt_timeout,
+            // A path need not speak, and is closed with the rest.
+            Role::Extra if link.dialled && self.paths.are_mixed() => return None,
+            Role::Extra if link.expected.is_none() && (self.key.is_lower() || link.dialled) => {
+                self.settings.attempt_timeout
+            }
+            Role::Draining => DRAIN,
+            Role::Primary | Role::Extra | Role::Closing => return None,
+        };
+        Some(link.since + limit)
+    }
+
+    fn add(&mut self, id: LinkId, role: Role, dialled: bool, now: Time) {
+        self.links.push(Link {
+            id,
+            role,
+            dialled,
+            since: now,
+            expected: None,
+            newcomer: None,
+            garbled: false,
+        });
+        self.assign(self.links.len() - 1, role, now);
+    }
+
+    pub(super) fn assign(&mut self, index: usize, role: Role, now: Time) {
+        (self.links[index].role, self.links[index].since) = (role, now);
+        if let Some(end) = self.expiry(&self.links[index]) {
+            self.timers.set_by(Timer::Links, end);
+        }
+    }
+
+    /// Gives a link up, keeping whatever a kernel may think that it has delivered through it.
+    pub(super) fn retire(&mut self, id: LinkId, orderly: bool, now: Time) {
+        let Some(index) = self.index(id) else { return };
+        let link = self.links[index];
+        // A kernel may have sent on a link that has not been reported as established yet.
+        let unheard = link.role == Role::Opening && self.durable.peer == Peer::Rdsd;
+        let unopened = link.role == Role::Knock || (link.dialled && unheard);
+        let resent =
+            link.newcomer.is_some() || (self.durable.peer == Peer::Rdsd && link.expected.is_some());
+        if link.role == Role::Closing {
+            return;
+        }
+        if self.transport != TransportKind::Tcp || unopened || resent {
+            self.links.remove(index);
+            self.actions.push_back(Action::Close(id));
+        } else if !orderly || link.expected.is_none() {
+            self.assign(index, Role::Closing, now);
+            self.actions.push_back(Action::Finish(id));
+        } else if link.role != Role::Draining {
+            self.assign(index, Role::Draining, now);
+            self.actions.push_back(Action::HalfClose(id));
+        }
+    }
+
+    pub(super) fn come_up(&mut self, id: LinkId, expected: u64, now: Time) {
+        let Some(index) = self.index(id) else { return };
+        self.assign(index, Role::Primary, now);
+        self.links[index].expected = Some(expected);
+        let rdsd = self.durable.peer == Peer::Rdsd;
+        self.session = Some(Session {
+            link: id,
+            heard: now,
+            spoke: now,
+            asked: None,
+            armed: rdsd,
+            ping_sent: None,
+            timed: None,
+            owe_ping: !rdsd,
+            owe_pong: false,
+            owe_ack: false,
+            // A kernel may have started counting again, so it hears only of what it sends here.
+            ack: if rdsd { expected.saturating_sub(1) } else { 0 },
+            ack_sent: 0,
+            unacknowledged_bytes: 0,
+            written: 0,
+            stale_below: self.durable.next_tx,
+            useful: false,
+            held: false,
+            proof: Proof::default(),
+        });
+        self.wanted = true;
+        self.connected_at = Some(now);
+        self.timers.stop(Timer::Redial);
+        self.timers.stop(Timer::CallBack);
+        self.timers.set(Timer::Heartbeat, now + self.settings.heartbeat_interval);
+        self.watch_paths(now);
+        let after = self.history.recover(now);
+        self.actions.push_back(Action::Up { link: id, after });
+        if self.is_kernel_over_tcp() {
+            self.actions.push_back(Action::Measure(id));
+        }
+    }
+
+    /// The only way down, and it takes a cause. The link is the caller's to retire.
+    pub(super) fn go_down(&mut self, failure: Failure, now: Time) {
+        let Some(session) = self.session.take() else { return };
+        if session.useful || self.connected_at.is_some_and(|since| now - since >= STABLE) {
+            self.backoff = 0;
+        }
+        for timer in [Timer::Ack, Timer::Barrier, Timer::Measure, Timer::Heartbeat] {
+            self.timers.stop(timer);
+        }
+        (self.attempts, self.paused) = (0, false);
+        self.report(failure, true, now);
+        self.leave_paths(now);
+    }
+
+    pub(super) fn report(&mut self, failure: Failure, was_up: bool, now: Time) {
+        self.history.record(failure.clone(), was_up, now);
+        self.actions.push_back(Action::Report { failure, was_up });
+    }
+
+    fn attempt_failed(&mut self, failure: Failure, now: Time) {
+        self.report(failure, false, now);
+        if self.wanted && !self.stopped {
+            // The time that an attempt hung has been waited already.
+            let delay = self.next_delay();
+            let start = self.dialled_at.filter(|&start| now - start >= delay).unwrap_or(now);
+            self.timers.set(Timer::Redial, (start + delay).max(now + self.settings.min_delay));
+        }
+        self.resume(now);
+    }
+
+    fn retry(&mut self, now: Time) {
+        if self.wanted && !self.stopped {
+            let least = if self.key.is_lower() { Duration::ZERO } else { HEAD_START };
+            let delay = self.next_delay().max(least.min(self.settings.max_delay));
+            self.timers.set(Timer::Redial, now + delay);
+        }
+        self.resume(now);
+    }
+
+    /// After a link has gone: makes sure that something is still going to happen.
+    pub(super) fn resume(&mut self, now: Time) {
+        let waiting = self.timers.is_set(Timer::Redial) || self.timers.is_set(Timer::CallBack);
+        if self.session.is_some() || self.stopped || waiting || self.actions.contains(&Action::Dial)
+        {
+            return;
+        }
+        if self.wanted {
+            let delay = self.next_delay();
+            self.timers.set(Timer::Redial, now + delay);
+        } else if self.links.is_empty() && !self.actions.contains(&Action::Forget) {
+            self.actions.push_back(Action::Forget);
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! Learning what a kernel has taken.
+//!
+//! Over TCP a kernel never acknowledges, and it can discard bytes that its TCP has acknowledged.
+//! But its answer to a ping proves that it took everything before the ping, so one follows the
+//! messages. Answers carry no id, and those of an earlier link can still turn up. So each link's
+//! first ping comes from an unused port: answers are in order, and once that port has its answer
+//! no older one is left. After that there is one ping at a time, from the probe port.
+//!
+//! A kernel with `ping_enable` off gives no proof, and TCP's acknowledgement has to do. If pings
+//! are turned off on a live link, the kernel's refusal of a second link shows that it still runs.
+
+use std::time::Duration;
+
+use super::timers::Timer;
+use super::{Connection, Paths, Peer};
+use crate::Time;
+use crate::wire::{Header, PING_PORT, PROBE_PORT, flag};
+
+/// How long after a ping has arrived a kernel counts as not answering, if it never has.
+const PATIENCE: Duration = Duration::from_secs(1);
+/// The same, for one that has answered before and is more likely just slow.
+const LONG_PATIENCE: Duration = Duration::from_secs(10);
+/// How often TCP is asked while its acknowledgement is what frees messages, and otherwise.
+const OFTEN: Duration = Duration::from_millis(1);
+const SELDOM: Duration = Duration::from_millis(100);
+
+/// What the peer's TCP has acknowledged on the primary link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Flight {
+    /// Every message up to this sequence, or 0.
+    pub through: u64,
+    /// This many bytes in all.
+    pub bytes: u64,
+    /// Everything that was given to the link.
+    pub all: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Ping {
+    sequence: u64,
+    port: u16,
+    sent: Time,
+    /// When TCP was seen to have delivered it.
+    landed: Option<Time>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Proof {
+    awaited: Option<Ping>,
+    /// No answer to an earlier ping can still come.
+    fenced: bool,
+    /// Another ping is due as soon as this one is answered.
+    again: bool,
+    flown: u64,
+    /// The silence for which a scout was dialled, by when it was first questioned.
+    scouted: Option<Time>,
+}
+
+impl Connection {
+    /// The answer to [`Action::Measure`](super::Action::Measure).
+    pub fn handle_flight(&mut self, flight: Flight, now: Time) {
+        let Some(session) = &mut self.session else { return };
+        // Until a frame arrives, this may be a listener's queue and not a kernel at all.
+        let spoken =
+            self.links.iter().any(|link| link.id == session.link && link.expected.is_some());
+        let through = if flight.all { session.written } else { flight.through };
+        self.durable.synchronised |= flight.all;
+
+        let proof = &mut session.proof;
+        let advanced = std::mem::replace(&mut proof.flown, flight.bytes) < flight.bytes;
+        if let Some(ping) = proof.awaited.as_mut().filter(|ping| through >= ping.sequence) {
+            let patience = if self.answers_pings == Some(true) { LONG_PATIENCE } else { PATIENCE };
+            if now - *ping.landed.get_or_insert(now) >= patience
+                || self.answers_pings == Some(false)
+            {
+                self.answers_pings = Some(false).filter(|_| spoken || self.answers_pings.is_some());
+                proof.fenced = false;
+                proof.awaited = None;
+            }
+        } else if advanced {
+            // The ping is still behind a backlog, and the backlog is moving.
+            (session.heard, session.asked) = (now, None);
+        }
+        let grace =
+            self.settings.heartbeat_timeout.saturating_sub(self.settings.heartbeat_interval);
+        let ignored = session.asked.filter(|&asked| flight.all && now - asked >= grace / 2);
+        if session.armed && ignored.is_some() && ignored != proof.scouted {
+            proof.scouted = ignored;
+            self.scout(1);
+        }
+        if self.answers_pings == Some(false) && spoken {
+            self.acknowledge(through);
+        }
+        self.schedule_measure(now);
+    }
+
+    /// One queue of work in the kernel both answers pings and refuses links. So if it has refused
+    /// a link that came after a ping, it is alive, and is not going to answer.
+    pub(super) fn scout_refused(&mut self, now: Time) {
+        let Some(session) = &mut self.session else { return };
+        if session.asked.is_some() && session.proof.scouted == session.asked {
+            (session.armed, self.answers_pings) = (false, Some(false));
+            self.timers.set_by(Timer::Measure, now);
+        }
+    }
+
+    pub(super) fn schedule_measure(&mut self, now: Time) {
+        let Some(session) = &self.session else { return };
+        let unproven = self.acknowledged + 1 < self.transmitted;
+        let decisive =
+            !self.durable.synchronised || (unproven && self.answers_pings == Some(false));
+        if decisive || unproven || session.proof.awaited.is_some() {
+            // The longer the silence, the less likely that the next millisecond ends it.
+            let often = ((now - session.heard) / 8).clamp(OFTEN, SELDOM);
+            self.timers.set_by(Timer::Measure, now + if decisive { often } else { SELDOM });
+        }
+    }
+
+    /// A ping for a kernel, unless one is on its way already.
+    pub(super) fn ping_kernel(
+        &mut self,
+        free_port: impl FnOnce() -> u16,
+        now: Time,
+    ) -> Option<Header> {
+        let (over_tcp, mute) = (self.is_kernel_over_tcp(), self.answers_pings == Some(false));
+        let session = self.session.as_mut()?;
+        let closing = self.paths == Paths::Closing;
+        let pointless = mute && session.asked.is_none() && session.written != 0 && !closing;
+        if over_tcp && (session.proof.awaited.is_some() || pointless) {
+            session.proof.again |= !mute;
+            return None;
+        }
+        session.held |= closing;
+        let sequence = self.own_sequence();
+        let session = self.session.as_mut()?;
+        let port = if over_tcp && !session.proof.fenced { free_port() } else { PROBE_PORT };
+        session.proof.awaited = Some(Ping { sequence, port, sent: now, landed: None });
+
+        let mut ping = Header { sequence: sequence.into(), ..Header::new(port, PING_PORT, 0) };
+        if !over_tcp {
+            ping.flags = flag::ACK_REQUIRED;
+        } else {
+            if port == PROBE_PORT {
+                ping.extensions = self.path_offer().encode();
+            }
+            self.timers.stop(Timer::Barrier);
+            self.schedule_measure(now);
+        }
+        Some(ping)
+    }
+
+    /// An empty message from port 0. Returns whether it answers a ping of the connection's own.
+    pub(super) fn handle_pong(&mut self, port: u16, now: Time) -> bool {
+        let over_tcp = self.is_kernel_over_tcp();
+        let Some(session) = self.session.as_mut().filter(|_| self.durable.peer == Peer::Kernel)
+        else {
+            return port == PROBE_PORT;
+        };
+        let Some(ping) = session.proof.awaited.take_if(|ping| ping.port == port) else {
+            return port == PROBE_PORT;
+        };
+        session.armed = true;
+        (self.answers_pings, self.round_trip) = (Some(true), Some(now - ping.sent));
+        if over_tcp {
+            session.owe_ping |= std::mem::take(&mut session.proof.again);
+            session.proof.fenced = true;
+            self.acknowledge(ping.sequence);
+        }
+        true
+    }
+}

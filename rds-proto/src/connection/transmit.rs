@@ -1,0 +1,184 @@
+//! What goes out: sequence numbers, the headers of messages, and frames of the connection's own.
+
+use std::time::Duration;
+
+use super::timers::Timer;
+use super::{Connection, HELLO_SEQUENCE, Peer};
+use crate::Time;
+use crate::wire::{Extensions, Header, Identity, PING_PORT, PROBE_PORT, flag};
+
+/// How long messages to a kernel gather before a ping asks for proof of them.
+const BARRIER_DELAY: Duration = Duration::from_millis(1);
+
+/// How to finish the headers of a run of consecutive messages, just before writing them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stamp {
+    /// The run was made for an earlier link, so every header needs [`Stamp::refresh`].
+    pub stale: bool,
+    /// The peer may have it already.
+    pub retransmitted: bool,
+    reports: bool,
+    ack: u64,
+    ack_required: bool,
+}
+
+impl Stamp {
+    /// Makes a header fit this link. `report` is whether its sender wants [`flag::REPORT`].
+    #[inline]
+    pub fn refresh(&self, header: &mut Header, report: bool) {
+        header.ack = 0.into();
+        header.flags &= !(flag::RETRANSMITTED | flag::ACK_REQUIRED | flag::REPORT);
+        header.flags |= if self.retransmitted { flag::RETRANSMITTED } else { 0 };
+        header.flags |= if report && self.reports { flag::REPORT } else { 0 };
+    }
+
+    /// For the last header of every run.
+    #[inline]
+    pub fn finish(&self, header: &mut Header) {
+        header.ack = self.ack.into();
+        header.flags |= if self.ack_required { flag::ACK_REQUIRED } else { 0 };
+    }
+}
+
+impl Connection {
+    /// Gives out `count` sequences, and returns the first.
+    #[inline]
+    pub fn take_sequences(&mut self, count: u64) -> u64 {
+        self.durable.next_tx += count;
+        self.durable.next_tx - count
+    }
+
+    /// Whether the log may be written to the primary link.
+    #[inline]
+    pub fn may_write(&self) -> bool {
+        self.session.as_ref().is_some_and(|session| !session.held) && self.durable.synchronised
+    }
+
+    /// Prepares the messages with sequences `first` to `last` for writing. `urgent` asks for a
+    /// prompt acknowledgement.
+    #[inline]
+    pub fn stamp(&mut self, first: u64, last: u64, urgent: bool, now: Time) -> Stamp {
+        let (acks, rdsd) = (!self.is_kernel_over_tcp(), self.durable.peer == Peer::Rdsd);
+        let retransmitted = first < self.transmitted;
+        self.transmitted = self.transmitted.max(last + 1);
+        let mut stamp = Stamp {
+            stale: true,
+            retransmitted,
+            reports: rdsd,
+            ack: 0,
+            // A kernel acknowledges only when asked.
+            ack_required: acks && (urgent || !rdsd),
+        };
+        if let Some(session) = &mut self.session {
+            stamp.stale = first < session.stale_below;
+            session.spoke = now;
+            if acks {
+                stamp.ack = self.take_ack();
+            } else {
+                self.timers.set_by(Timer::Barrier, if urgent { now } else { now + BARRIER_DELAY });
+                self.schedule_measure(now);
+            }
+        }
+        stamp
+    }
+
+    /// Everything up to this sequence has been written to the primary link.
+    #[inline]
+    pub fn handle_written(&mut self, sequence: u64) {
+        if let Some(session) = &mut self.session {
+            session.written = session.written.max(sequence);
+        }
+    }
+
+    /// Whether [`Connection::poll_control`] may have a frame.
+    #[inline]
+    pub fn owes_control(&self) -> bool {
+        self.session.as_ref().is_some_and(|s| s.owe_ack || s.owe_ping || s.owe_pong)
+    }
+
+    /// The next frame of the connection's own, to be written between two messages.
+    ///
+    /// `idle` says that the whole log has been written. `free_port` gives a port that no socket
+    /// has, and a different one each time.
+    #[inline]
+    pub fn poll_control(
+        &mut self,
+        idle: bool,
+        free_port: impl FnOnce() -> u16,
+        now: Time,
+    ) -> Option<Header> {
+        let session = self.session.as_mut()?;
+        if !(session.owe_ack || session.owe_ping || session.owe_pong) {
+            return None;
+        }
+        let mut header = Header::new(0, 0, 0);
+        if self.durable.peer == Peer::Rdsd {
+            if std::mem::take(&mut session.owe_ping) {
+                header.flags |= flag::HEARTBEAT_PING;
+                session.ping_sent.get_or_insert(now);
+            }
+            if std::mem::take(&mut session.owe_pong) {
+                header.flags |= flag::HEARTBEAT_PONG;
+            }
+        } else {
+            let owe_ack = session.owe_ack;
+            // These frames are numbered, so they must not overtake a message.
+            let own = if !(idle && self.durable.synchronised) {
+                None
+            } else if std::mem::take(&mut session.owe_pong) {
+                Some(self.unasked_offer())
+            } else if std::mem::take(&mut session.owe_ping) {
+                self.ping_kernel(free_port, now)
+            } else {
+                None
+            };
+            match own {
+                Some(own) => header = own,
+                None if owe_ack => {}
+                None => return None,
+            }
+        }
+        if !self.is_kernel_over_tcp() {
+            header.ack = self.take_ack().into();
+        }
+        self.session.as_mut()?.spoke = now;
+        Some(header)
+    }
+
+    #[inline]
+    fn take_ack(&mut self) -> u64 {
+        self.timers.stop(Timer::Ack);
+        let Some(session) = &mut self.session else { return 0 };
+        (session.ack_sent, session.owe_ack, session.unacknowledged_bytes) = (session.ack, false, 0);
+        session.ack
+    }
+
+    /// Numbers a frame of the connection's own, which is about to be written.
+    pub(super) fn own_sequence(&mut self) -> u64 {
+        let sequence = self.take_sequences(1);
+        self.transmitted = sequence + 1;
+        self.handle_written(sequence);
+        sequence
+    }
+
+    /// The first frame on a link. To a kernel it is a probe: the first one resets the sequence
+    /// that the kernel expects, and later ones are duplicates that leave it alone.
+    pub(super) fn hello(&self) -> Header {
+        let Self { durable, .. } = self;
+        let identity = Identity { generation: durable.generation, knows: durable.peer_generation };
+        let ack = if durable.peer == Peer::Rdsd { durable.next_rx.saturating_sub(1) } else { 0 };
+        Header {
+            sequence: HELLO_SEQUENCE.into(),
+            ack: ack.into(),
+            flags: if durable.synchronised { flag::RETRANSMITTED } else { 0 },
+            extensions: Extensions { rdsd: Some(identity), ..self.path_offer() }.encode(),
+            ..Header::new(PROBE_PORT, PING_PORT, 0)
+        }
+    }
+
+    /// Resets the sequence that a kernel expects, on RDMA. Its acknowledgement opens the log.
+    pub(super) fn kernel_hello(&self) -> Header {
+        let sequence = HELLO_SEQUENCE.into();
+        Header { sequence, flags: flag::ACK_REQUIRED, ..Header::new(PROBE_PORT, PING_PORT, 0) }
+    }
+}

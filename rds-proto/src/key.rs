@@ -1,0 +1,71 @@
+use std::fmt;
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+use strum::{Display, EnumIter, EnumString, IntoStaticStr};
+
+/// What identifies a connection. All sockets share it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ConnKey {
+    /// This host's address.
+    pub local: IpAddr,
+    /// The peer's address.
+    pub remote: IpAddr,
+    /// The type of service, or lane. Always 0 over TCP.
+    pub tos: u8,
+}
+
+impl ConnKey {
+    /// Whether this end has the numerically lower address, which settles races.
+    pub fn is_lower(&self) -> bool {
+        self.local < self.remote
+    }
+
+    /// The same connection as the peer names it.
+    pub fn reversed(&self) -> Self {
+        Self { local: self.remote, remote: self.local, tos: self.tos }
+    }
+}
+
+impl fmt::Display for ConnKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} -> {} tos {}", self.local, self.remote, self.tos)
+    }
+}
+
+/// What carries a connection.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    Display,
+    EnumIter,
+    EnumString,
+    IntoStaticStr,
+)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+pub enum TransportKind {
+    /// RDS over TCP.
+    Tcp,
+    /// InfiniBand or RoCE.
+    Ib,
+    /// iWARP.
+    Iwarp,
+    /// Both addresses belong to one daemon, so no network is involved.
+    Loop,
+}
+
+impl TransportKind {
+    /// Whether it runs on verbs.
+    pub fn is_rdma(self) -> bool {
+        matches!(self, Self::Ib | Self::Iwarp)
+    }
+}
