@@ -1,0 +1,208 @@
+//! The blocking socket.
+
+use std::io::{self, IoSlice};
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
+
+use rds_ipc::control::Channel;
+use rds_ipc::{Blocking, Endpoint};
+
+use crate::options::{self, copy_into, socket_options};
+
+/// A reliable datagram socket, used like [`std::net::UdpSocket`].
+///
+/// A send waits while the send buffer for its destination is full or the destination port is
+/// congested. Dropping the socket does not discard what it has sent: the daemon goes on trying for
+/// `socket.linger`. The descriptor works with `poll` and `epoll`; do not read or write it.
+#[derive(Debug)]
+pub struct RdsSocket {
+    shared: Arc<Shared>,
+}
+
+#[derive(Debug)]
+struct Shared {
+    endpoint: Endpoint,
+    fd: OwnedFd,
+    nonblocking: AtomicBool,
+}
+
+impl RdsSocket {
+    /// Makes a socket on the daemon that `RDSD_SOCKET` or the usual paths lead to.
+    /// Port 0 picks a free port. The address must be one that the daemon serves.
+    pub fn bind(address: impl ToSocketAddrs) -> io::Result<Self> {
+        Self::open(Channel::find()?, address)
+    }
+
+    /// The same, on the daemon whose socket is at `daemon`.
+    pub fn bind_at(daemon: impl AsRef<Path>, address: impl ToSocketAddrs) -> io::Result<Self> {
+        Self::open(Channel::connect(daemon.as_ref())?, address)
+    }
+
+    fn open(channel: Channel, address: impl ToSocketAddrs) -> io::Result<Self> {
+        let (endpoint, fd) = options::open_bound(channel, address)?;
+        Ok(Self { shared: Arc::new(Shared { endpoint, fd, nonblocking: false.into() }) })
+    }
+
+    /// Another handle to the same socket.
+    pub fn try_clone(&self) -> io::Result<Self> {
+        Ok(Self { shared: Arc::clone(&self.shared) })
+    }
+
+    socket_options!();
+
+    /// Queues a message of up to 1 MiB.
+    #[inline]
+    pub fn send_to(&self, message: &[u8], to: impl ToSocketAddrs) -> io::Result<usize> {
+        self.send_vectored(&[IoSlice::new(message)], Some(options::resolve(self.endpoint(), to)?))
+    }
+
+    /// Queues a message for the default destination.
+    #[inline]
+    pub fn send(&self, message: &[u8]) -> io::Result<usize> {
+        self.send_vectored(&[IoSlice::new(message)], None)
+    }
+
+    /// Queues one message made of `parts`, for `to` or else the default destination.
+    #[inline]
+    pub fn send_vectored(
+        &self,
+        parts: &[IoSlice<'_>],
+        to: Option<SocketAddr>,
+    ) -> io::Result<usize> {
+        Ok(self.endpoint().send(self.as_fd(), to, parts, self.blocking())?)
+    }
+
+    /// Queues messages in order, and returns how many. It fails only if the first does.
+    pub fn send_batch(&self, messages: &[(&[u8], SocketAddr)]) -> io::Result<usize> {
+        for (sent, &(message, to)) in messages.iter().enumerate() {
+            if let Err(error) = self.send_to(message, to) {
+                return if sent == 0 { Err(error) } else { Ok(sent) };
+            }
+        }
+        Ok(messages.len())
+    }
+
+    /// Waits until the peers' daemons have acknowledged everything sent so far.
+    pub fn flush(&self) -> io::Result<()> {
+        Ok(self.endpoint().flush(self.write_timeout()?)?)
+    }
+
+    /// The same, with a limit of its own.
+    pub fn flush_timeout(&self, timeout: Duration) -> io::Result<()> {
+        Ok(self.endpoint().flush(Some(timeout))?)
+    }
+
+    /// Takes the next message. What does not fit in `buffer` is discarded.
+    #[inline]
+    pub fn recv_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
+        self.recv_with(copy_into(buffer))
+    }
+
+    /// The same, without the sender.
+    #[inline]
+    pub fn recv(&self, buffer: &mut [u8]) -> io::Result<usize> {
+        Ok(self.recv_from(buffer)?.0)
+    }
+
+    /// Copies the next message and leaves it queued.
+    pub fn peek_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
+        self.receive_now(self.blocking(), true, copy_into(buffer))
+    }
+
+    /// The same, without the sender.
+    pub fn peek(&self, buffer: &mut [u8]) -> io::Result<usize> {
+        Ok(self.peek_from(buffer)?.0)
+    }
+
+    /// Shows the next message to `read` in place, with no copy. `read` may send on this socket,
+    /// but not receive.
+    #[inline]
+    pub fn recv_with<R>(&self, read: impl FnMut(&[u8], SocketAddr) -> R) -> io::Result<R> {
+        self.receive_now(self.blocking(), false, read)
+    }
+
+    /// Waits for one message, shows `read` up to `most` that are there, and returns how many.
+    pub fn recv_batch(
+        &self,
+        most: usize,
+        mut read: impl FnMut(&[u8], SocketAddr),
+    ) -> io::Result<usize> {
+        if most == 0 {
+            return Ok(0);
+        }
+        self.recv_with(&mut read)?;
+        Ok(self.continue_batch(1, most, read))
+    }
+
+    /// Makes calls fail with `WouldBlock` instead of waiting.
+    pub fn set_nonblocking(&self, nonblocking: bool) -> io::Result<()> {
+        self.shared.nonblocking.store(nonblocking, Relaxed);
+        Ok(())
+    }
+
+    /// Makes a receive fail with `TimedOut` after this long. Zero is refused.
+    pub fn set_read_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
+        store_timeout(&self.endpoint().options().receive_timeout, timeout)
+    }
+
+    /// Makes a send or flush fail with `TimedOut` after this long. Zero is refused.
+    pub fn set_write_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
+        store_timeout(&self.endpoint().options().send_timeout, timeout)
+    }
+
+    /// The receive timeout.
+    pub fn read_timeout(&self) -> io::Result<Option<Duration>> {
+        Ok(load_timeout(&self.endpoint().options().receive_timeout))
+    }
+
+    /// The send timeout.
+    pub fn write_timeout(&self) -> io::Result<Option<Duration>> {
+        Ok(load_timeout(&self.endpoint().options().send_timeout))
+    }
+
+    #[inline]
+    fn endpoint(&self) -> &Endpoint {
+        &self.shared.endpoint
+    }
+
+    #[inline]
+    fn blocking(&self) -> Blocking {
+        if self.shared.nonblocking.load(Relaxed) { Blocking::No } else { Blocking::Yes }
+    }
+}
+
+fn store_timeout(word: &AtomicU64, timeout: Option<Duration>) -> io::Result<()> {
+    if timeout.is_some_and(|timeout| timeout.is_zero()) {
+        return Err(io::Error::new(io::ErrorKind::InvalidInput, "a timeout cannot be zero"));
+    }
+    word.store(timeout.map_or(0, |t| t.as_nanos().try_into().unwrap_or(u64::MAX)), Relaxed);
+    Ok(())
+}
+
+fn load_timeout(word: &AtomicU64) -> Option<Duration> {
+    Some(Duration::from_nanos(word.load(Relaxed))).filter(|timeout| !timeout.is_zero())
+}
+
+impl AsFd for RdsSocket {
+    #[inline]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.shared.fd.as_fd()
+    }
+}
+
+impl AsRawFd for RdsSocket {
+    fn as_raw_fd(&self) -> RawFd {
+        self.shared.fd.as_raw_fd()
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.endpoint.announce_close(self.fd.as_fd());
+    }
+}

@@ -1,0 +1,10 @@
+//! The ring and the signals of `rds-ipc`, compiled from the same files on loom's atomics.
+
+#![cfg(all(feature = "models", not(test)))]
+
+use loom::sync::atomic;
+
+#[path = "../../src/shm/ring.rs"]
+pub mod ring;
+#[path = "../../src/shm/signal.rs"]
+pub mod signal;

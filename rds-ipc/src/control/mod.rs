@@ -1,0 +1,22 @@
+//! The protocol of the daemon's Unix stream socket. `docs/plain-mode.md` describes it.
+//!
+//! A client sends a [`Request`] and reads a [`Reply`], as often as it likes. A request about an RDS
+//! socket carries that socket's descriptor, which is the only proof of ownership.
+
+mod bonding;
+mod channel;
+mod event;
+mod frame;
+mod report;
+mod request;
+
+pub use bonding::{BondedAddress, BondedPort, GroupReport, PortState};
+pub use channel::{Channel, ControlError, receive_with_descriptors, send_with_descriptors};
+pub use event::{Event, EventKind};
+pub use frame::{Frame, FrameError, MAX_REQUEST, VERSION};
+pub use rds_proto::transport::{LinkInfo, RdmaInfo};
+pub use report::{
+    ConnectionReport, ConnectionState, DaemonReport, DropRecord, ListenerReport, QueuedMessage,
+    Queues, Report, SocketReport,
+};
+pub use request::{Refusal, RefusalCode, Reply, Request};

@@ -1,0 +1,113 @@
+//! An [`Endpoint`] that waits in tokio.
+
+use std::io::{self, IoSlice};
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use super::send::Attempt;
+use super::{Blocking, Endpoint, Received, RecvError, SendError};
+
+/// Tasks that share a socket share its plug, and there is no plug while the daemon is away. So a
+/// waiting sender also looks for itself this often.
+const RECHECK: Duration = Duration::from_millis(50);
+
+/// Registers a descriptor with the current runtime.
+#[allow(unsafe_code)]
+pub fn watch(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` stays open, and the same, for as long as the `AsyncFd` owns it.
+    Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
+}
+
+/// An endpoint and its descriptor. Every call is safe to cancel.
+#[derive(Debug)]
+pub struct AsyncEndpoint {
+    endpoint: Endpoint,
+    fd: AsyncFd<OwnedFd>,
+}
+
+impl AsyncEndpoint {
+    /// Registers the descriptor with the current runtime, which needs its I/O and time drivers.
+    pub fn new(endpoint: Endpoint, fd: OwnedFd) -> io::Result<Self> {
+        Ok(Self { endpoint, fd: watch(fd, Interest::READABLE | Interest::WRITABLE)? })
+    }
+
+    /// For the calls that never wait.
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
+    }
+
+    /// As [`Endpoint::send`].
+    pub async fn send(&self, to: Option<SocketAddr>, payload: &[u8]) -> Result<usize, SendError> {
+        tokio::task::consume_budget().await;
+        loop {
+            let seen = self.endpoint.send_progress().observe();
+            match self.endpoint.attempt(
+                self.as_fd(),
+                to.map(Into::into),
+                &[IoSlice::new(payload)],
+                payload.len(),
+            )? {
+                Attempt::Sent { .. } => return Ok(payload.len()),
+                Attempt::Refused(obstacle) => self.endpoint.await_clearing(self.as_fd(), obstacle),
+            }
+            self.progress(seen).await;
+        }
+    }
+
+    /// As [`Endpoint::flush`].
+    pub async fn flush(&self) -> Result<(), SendError> {
+        loop {
+            let seen = self.endpoint.send_progress().observe();
+            if self.endpoint.is_flushed() {
+                return Ok(());
+            }
+            if self.endpoint.is_cut_off() {
+                return Err(SendError::CutOff);
+            }
+            self.progress(seen).await;
+        }
+    }
+
+    async fn progress(&self, seen: u32) {
+        self.endpoint.plug_until_progress(self.as_fd(), seen);
+        let plugged = self.endpoint.is_plugged();
+        if plugged {
+            if let Ok(Ok(mut ready)) = tokio::time::timeout(RECHECK, self.fd.writable()).await {
+                ready.clear_ready();
+            }
+        } else if self.endpoint.send_progress().observe() == seen {
+            tokio::time::sleep(RECHECK).await;
+        }
+    }
+
+    /// As [`Endpoint::receive`].
+    pub async fn receive<R>(
+        &self,
+        peek: bool,
+        mut take: impl FnMut(Received<'_>) -> R,
+    ) -> io::Result<R> {
+        tokio::task::consume_budget().await;
+        loop {
+            match self.endpoint.receive(self.as_fd(), Blocking::No, peek, &mut take) {
+                Err(RecvError::Empty) => self.fd.readable().await?.clear_ready(),
+                result => return Ok(result?),
+            }
+        }
+    }
+}
+
+impl AsFd for AsyncEndpoint {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+impl Drop for AsyncEndpoint {
+    fn drop(&mut self) {
+        self.endpoint.announce_close(self.as_fd());
+    }
+}

@@ -1,0 +1,213 @@
+//! The application's half of one socket.
+
+#[cfg(feature = "tokio")]
+mod asynchronous;
+mod receive;
+mod send;
+mod wait;
+
+use std::ffi::OsStr;
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+#[cfg(feature = "tokio")]
+pub use asynchronous::{AsyncEndpoint, watch};
+use rds_proto::TransportKind;
+pub use receive::{Message, Received, RecvError};
+use rustix::net::{AddressFamily, SocketAddrUnix};
+pub use send::SendError;
+pub use wait::{Blocking, Sleep};
+
+use crate::control::{Channel, ControlError, Reply, Request};
+use crate::shm::atomic::Ordering::{Relaxed, SeqCst};
+use crate::shm::{Access, ClientPage, CongestionTable, DaemonPage, LAYOUT, Mapping, Page};
+use crate::{Spinner, path};
+
+/// How long a request about a socket waits for a daemon that is restarting.
+const RESTART_PATIENCE: Duration = Duration::from_secs(30);
+
+/// One socket's shared memory, mapped into this process.
+///
+/// It does not own the socket's descriptor, which an application may duplicate and close as it
+/// likes; the calls that need one take it as `fd`. Everything that must follow the socket across
+/// `fork` and `exec` is in the shared memory. Sending and receiving never allocate.
+#[derive(Debug)]
+pub struct Endpoint {
+    client: Mapping<ClientPage>,
+    daemon: Mapping<DaemonPage>,
+    table: Mapping<CongestionTable>,
+    /// The daemon's socket. `None` inside the daemon, which cannot wait for itself.
+    control: Option<PathBuf>,
+    send_spinner: Spinner,
+    receive_spinner: Spinner,
+    sleep: Sleep,
+    /// The doorbell of a daemon whose token was written off and may yet come, or zero.
+    written_off: std::sync::atomic::AtomicU64,
+}
+
+fn map<P: Page>(file: &OwnedFd, access: Access) -> io::Result<Mapping<P>> {
+    let mapping = Mapping::<P>::new(file.as_fd(), access)?;
+    mapping.preamble().check::<P>().map_err(io::Error::other)?;
+    Ok(mapping)
+}
+
+impl Endpoint {
+    /// Makes a socket. Its descriptor is blocking and close-on-exec.
+    pub fn open(mut channel: Channel) -> Result<(Self, OwnedFd), ControlError> {
+        channel.call(&Request::Open { layout: LAYOUT }, None)?;
+        let Ok([fd, files @ ..]) = <[OwnedFd; 4]>::try_from(channel.take_descriptors()) else {
+            return Err(ControlError::Protocol("the socket's descriptors are missing".into()));
+        };
+        Ok((Self::from_new_files(&files, Some(channel.path().into()))?, fd))
+    }
+
+    /// Maps the client, daemon and congestion files of a socket that nobody has used yet.
+    pub fn from_new_files(files: &[OwnedFd; 3], control: Option<PathBuf>) -> io::Result<Self> {
+        let endpoint = Self::from_files(files, control)?;
+        endpoint.client.send_lock.init();
+        endpoint.client.receive_lock.init();
+        Ok(endpoint)
+    }
+
+    fn from_files(files: &[OwnedFd; 3], control: Option<PathBuf>) -> io::Result<Self> {
+        let [client, daemon, table] = files;
+        Ok(Self {
+            client: map(client, Access::Write)?,
+            daemon: map(daemon, Access::Read)?,
+            table: map(table, Access::Read)?,
+            control,
+            send_spinner: Spinner::default(),
+            receive_spinner: Spinner::default(),
+            sleep: wait::PLAIN_SLEEP,
+            written_off: 0.into(),
+        })
+    }
+
+    /// Replaces the futex call of a blocked send or receive. Those ask for their descriptor again
+    /// after each sleep, in case another thread has closed the first.
+    pub fn sleep_with(&mut self, sleep: Sleep) {
+        self.sleep = sleep;
+    }
+
+    /// The name that `fd` is bound to, if it looks like a socket of some rdsd. One system call.
+    pub fn recognise(fd: BorrowedFd<'_>) -> Option<PathBuf> {
+        let name = rustix::net::getsockname(fd).ok()?;
+        if name.address_family() != AddressFamily::UNIX {
+            return None;
+        }
+        let name = SocketAddrUnix::try_from(name).ok()?;
+        let bytes = name.path_bytes()?;
+        let stem = bytes.strip_suffix(path::DESCRIPTOR_SUFFIX.as_bytes())?;
+        let id = stem.rsplit(|&byte| byte == b'/').next()?;
+        (!id.is_empty() && id.iter().all(u8::is_ascii_digit))
+            .then(|| OsStr::from_bytes(bytes).into())
+    }
+
+    /// Maps the socket behind a descriptor that came through `exec` or from another process.
+    pub fn adopt(fd: BorrowedFd<'_>) -> Result<Self, ControlError> {
+        let named = Self::recognise(fd).and_then(|name| path::socket_of_descriptor(&name));
+        let named = named.filter(|socket| path::state_folder(socket).exists());
+        let connect = || named.as_deref().map_or_else(Channel::find, Channel::connect);
+        let (_, mut channel) = call_patiently(connect, &Request::Attach { layout: LAYOUT }, fd)?;
+        let Ok(files) = channel.take_descriptors().try_into() else {
+            return Err(ControlError::Protocol("the socket's files are missing".into()));
+        };
+        Ok(Self::from_files(&files, Some(channel.path().into()))?)
+    }
+
+    /// The socket of the daemon that serves it.
+    pub fn daemon_socket(&self) -> Option<&Path> {
+        self.control.as_deref()
+    }
+
+    /// Sends a request with this socket attached, waiting out a restart of the daemon.
+    pub fn call(&self, fd: BorrowedFd<'_>, request: &Request) -> Result<Reply, ControlError> {
+        let path = self.daemon_socket().ok_or(ControlError::NoDaemon(Vec::new()))?;
+        Ok(call_patiently(|| Channel::connect(path), request, fd)?.0)
+    }
+
+    /// Binds, and returns the address with its port filled in.
+    pub fn bind(
+        &self,
+        fd: BorrowedFd<'_>,
+        address: SocketAddr,
+        transport: Option<TransportKind>,
+    ) -> Result<SocketAddr, ControlError> {
+        let was_unbound = self.local_addr().is_none();
+        let reply = self.call(fd, &Request::Bind { address, transport });
+        // A daemon that died after binding leaves the repeated request to be refused.
+        let bound = self.local_addr().filter(|bound| {
+            let port_fits = address.port() == 0 || address.port() == bound.port();
+            was_unbound && bound.ip() == address.ip().to_canonical() && port_fits
+        });
+        match (reply, bound) {
+            (_, Some(address)) | (Ok(Reply::Bound { address }), _) => Ok(address),
+            (Ok(other), None) => Err(ControlError::unexpected(&other)),
+            (Err(error), None) => Err(error),
+        }
+    }
+
+    /// The bound address.
+    #[inline]
+    pub fn local_addr(&self) -> Option<SocketAddr> {
+        self.daemon.bound.get()
+    }
+
+    /// The default destination.
+    pub fn peer_addr(&self) -> Option<SocketAddr> {
+        let _guard = self.lock_sender();
+        self.client.peer.get()
+    }
+
+    /// Sets the default destination. It does not filter what arrives.
+    pub fn set_peer_addr(&self, peer: Option<SocketAddr>) {
+        let _guard = self.lock_sender();
+        self.client.peer.set(peer);
+    }
+
+    /// The application's page, for its timeouts, lane and other options.
+    pub fn options(&self) -> &ClientPage {
+        &self.client
+    }
+
+    /// The daemon's page, for the buffer sizes and the transport.
+    pub fn status(&self) -> &DaemonPage {
+        &self.daemon
+    }
+
+    /// Whether a message has ever been accepted, after which the lane is fixed.
+    pub fn has_sent(&self) -> bool {
+        self.client.sent.load(Relaxed) != 0
+    }
+
+    /// Call just before closing a descriptor, so that the daemon need not find out by itself.
+    pub fn announce_close(&self, fd: BorrowedFd<'_>) {
+        self.client.attention.fetch_or(ClientPage::CLOSING, SeqCst);
+        self.notify(fd);
+    }
+
+    #[inline]
+    fn is_cut_off(&self) -> bool {
+        self.daemon.cut_off.load(Relaxed) != 0
+    }
+}
+
+fn call_patiently(
+    connect: impl Fn() -> Result<Channel, ControlError>,
+    request: &Request,
+    fd: BorrowedFd<'_>,
+) -> Result<(Reply, Channel), ControlError> {
+    let deadline = Instant::now() + RESTART_PATIENCE;
+    loop {
+        match connect().and_then(|mut channel| Ok((channel.call(request, Some(fd))?, channel))) {
+            Err(error) if error.is_outage() && Instant::now() < deadline => {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+            result => return result,
+        }
+    }
+}

@@ -1,0 +1,293 @@
+//! Receiving, and keeping the descriptor readable exactly while there is something to read.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant, SystemTime};
+
+use rustix::net::RecvFlags;
+use zerocopy::FromBytes;
+
+use super::Endpoint;
+use super::wait::{Blocking, Deadline, Halt};
+use crate::shm::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use crate::shm::record::Incoming;
+use crate::shm::signal::{Settling, Tokens};
+use crate::shm::{ClientPage, Head, QueueFile, ReadCursor, address};
+
+/// How long a token may take from being announced to arriving, before it counts as lost.
+const TOKEN_PATIENCE: Duration = Duration::from_millis(200);
+
+/// A message, in place in shared memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Message<'a> {
+    /// The bytes.
+    pub payload: &'a [u8],
+    prefix: &'a Incoming,
+}
+
+impl Message<'_> {
+    /// Who sent it.
+    #[inline]
+    pub fn source(&self) -> SocketAddr {
+        SocketAddr::new(address::from_bytes(self.prefix.address), self.prefix.port.get())
+    }
+
+    /// When it reached the daemon.
+    pub fn arrived(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_micros(self.prefix.time.get())
+    }
+}
+
+/// What a receive found.
+#[derive(Clone, Copy, Debug)]
+pub enum Received<'a> {
+    /// A message.
+    Message(Message<'a>),
+    /// A message to this address found no socket. Only if the socket asked to be told.
+    Undelivered(SocketAddr),
+    /// Bit `port % 64` for ports that refused a send and have cleared. Only if it asked, too.
+    CongestionCleared(u64),
+}
+
+/// Why nothing was received.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum RecvError {
+    /// Nothing is queued.
+    #[error("no message is waiting")]
+    Empty,
+    /// The timeout passed.
+    #[error("the receive timed out")]
+    TimedOut,
+    /// A signal handler ran.
+    #[error("the receive was interrupted")]
+    Interrupted,
+    /// The socket's shared memory was damaged.
+    #[error("rdsd has cut this socket off; its log says why")]
+    CutOff,
+}
+
+impl RecvError {
+    /// What Linux's RDS would give.
+    pub fn errno(self) -> i32 {
+        match self {
+            Self::Empty => libc::EAGAIN,
+            Self::TimedOut => libc::ETIMEDOUT,
+            Self::Interrupted => libc::EINTR,
+            Self::CutOff => libc::ECONNABORTED,
+        }
+    }
+}
+
+impl From<Halt> for RecvError {
+    fn from(halt: Halt) -> Self {
+        match halt {
+            Halt::TimedOut => Self::TimedOut,
+            Halt::Interrupted => Self::Interrupted,
+        }
+    }
+}
+
+impl From<RecvError> for io::Error {
+    fn from(error: RecvError) -> Self {
+        match error {
+            RecvError::CutOff => Self::new(io::ErrorKind::ConnectionAborted, error),
+            _ => Self::from_raw_os_error(error.errno()),
+        }
+    }
+}
+
+/// The next item, and the cursor that consumes it.
+struct Found<'a> {
+    item: Received<'a>,
+    read: ReadCursor,
+    head: Head,
+}
+
+impl Endpoint {
+    /// Shows the next item to `take`, once, and consumes it unless `peek` is set.
+    /// Other receivers on the socket wait while `take` runs.
+    // Inlined, with one call of `take`, so that neither item nor result is copied through memory.
+    #[inline(always)]
+    pub fn receive<R>(
+        &self,
+        socket: impl AsFd,
+        mut blocking: Blocking,
+        peek: bool,
+        take: impl FnOnce(Received<'_>) -> R,
+    ) -> Result<R, RecvError> {
+        let mut deadline = Deadline::Option(&self.client.receive_timeout);
+        loop {
+            let seen = self.receive_progress().observe();
+            let guard = self.client.receive_lock.lock().ok_or(RecvError::Interrupted)?;
+            if let Some(Found { item, read, head }) = self.find(peek)? {
+                let result = take(item);
+                if !peek {
+                    self.client.read.store(read.pack(), Release);
+                    self.after_reading(&socket, head, read);
+                }
+                return Ok(result);
+            }
+            self.found_nothing(socket.as_fd())?;
+            drop(guard);
+            self.await_message(socket.as_fd(), &mut blocking, peek, seen, &mut deadline)?;
+        }
+    }
+
+    /// The caller holds the receive lock for as long as it uses the item.
+    #[inline(always)]
+    fn find(&self, peek: bool) -> Result<Option<Found<'_>>, RecvError> {
+        let mut read = ReadCursor::unpack(self.client.read.load(Relaxed));
+        // Acquires the daemon's release of the records before it.
+        let head = Head(self.daemon.receive_head.load(Acquire));
+        let cleared = &self.client.congestion_cleared;
+        if cleared.load(Relaxed) != 0 {
+            let ports = if peek { cleared.load(SeqCst) } else { cleared.swap(0, SeqCst) };
+            return Ok(Some(Found { item: Received::CongestionCleared(ports), read, head }));
+        }
+        loop {
+            let found = self.daemon.ring().peek(head, read.tail).map_err(|_| RecvError::CutOff)?;
+            let Some(record) = found else { return Ok(None) };
+            // SAFETY: the daemon leaves the record alone until the stored cursor has passed it.
+            let bytes = unsafe { record.bytes() };
+            let (prefix, payload) =
+                Incoming::ref_from_prefix(bytes).map_err(|_| RecvError::CutOff)?;
+            let message = Message { payload, prefix };
+            read = ReadCursor {
+                tail: record.next,
+                payload: read.payload.wrapping_add(payload.len() as u32),
+            };
+            let item = match prefix.kind.get() {
+                Incoming::MESSAGE => Received::Message(message),
+                Incoming::UNDELIVERED => Received::Undelivered(message.source()),
+                _ => {
+                    self.client.read.store(read.pack(), Release);
+                    continue;
+                }
+            };
+            return Ok(Some(Found { item, read, head }));
+        }
+    }
+
+    /// The caller holds the receive lock.
+    #[inline(always)]
+    fn after_reading(&self, socket: &impl AsFd, head: Head, read: ReadCursor) {
+        if head.queued(read.tail) == 0 {
+            self.settle_tokens(socket.as_fd());
+        }
+        // The fence in `settle_tokens` makes sure that the last read sees this flag.
+        if self.daemon.congested.load(Relaxed) != 0 && self.daemon.is_relieved(read) {
+            self.notify(socket.as_fd());
+        }
+    }
+
+    /// The caller holds the receive lock.
+    fn found_nothing(&self, fd: BorrowedFd<'_>) -> Result<(), RecvError> {
+        if self.is_cut_off() {
+            return Err(RecvError::CutOff);
+        }
+        let head = Head(self.daemon.receive_head.load(Acquire));
+        self.after_reading(&fd, head, ReadCursor::unpack(self.client.read.load(Relaxed)));
+        Ok(())
+    }
+
+    fn await_message(
+        &self,
+        fd: BorrowedFd<'_>,
+        blocking: &mut Blocking,
+        peek: bool,
+        seen: u32,
+        deadline: &mut Deadline<'_>,
+    ) -> Result<(), RecvError> {
+        // A reader that waited last time has probably just sent a request. The daemon gets the
+        // core for that before the descriptor's flags are looked up.
+        if *blocking == Blocking::AsDescriptor && self.client.blocking_reader.load(Relaxed) != 0 {
+            let now = Instant::now();
+            if self.table.spin.load(Relaxed) != 0 && self.receive_spinner.pays(now) {
+                self.receive_spinner.yield_core(now);
+            }
+        }
+        // The daemon holds tokens back from a reader that will take the message unprompted.
+        let waits = blocking.allows_waiting(fd);
+        let unprompted = u32::from(waits && !peek);
+        if self.client.blocking_reader.load(Relaxed) != unprompted {
+            self.client.blocking_reader.store(unprompted, Relaxed);
+        }
+        if !waits {
+            return Err(RecvError::Empty);
+        }
+        self.wait(self.receive_progress(), seen, &self.receive_spinner, deadline).map_err(|halt| {
+            self.client.blocking_reader.store(0, Relaxed);
+            halt.into()
+        })
+    }
+
+    /// Whether a receive would return at once.
+    pub fn is_readable(&self) -> bool {
+        let tail = ReadCursor::unpack(self.client.read.load(Relaxed)).tail;
+        Head(self.daemon.receive_head.load(Acquire)).queued(tail) != 0
+            || self.client.congestion_cleared.load(Relaxed) != 0
+            || self.is_cut_off()
+    }
+
+    /// The caller holds the receive lock.
+    fn settle_tokens(&self, fd: BorrowedFd<'_>) {
+        let tokens = Tokens { sent: &self.daemon.tokens_sent, taken: &self.client.tokens_taken };
+        if self.written_off.load(Relaxed) != 0 {
+            self.look_for_late_token(fd, tokens);
+        }
+        let mut first_miss = None;
+        loop {
+            match tokens.settle(|| self.is_readable(), |most| self.drain_tokens(fd, most)) {
+                Settling::Done => return,
+                Settling::InFlight => {
+                    let waited = first_miss.get_or_insert_with(Instant::now).elapsed();
+                    if waited > TOKEN_PATIENCE {
+                        tokens.write_off();
+                        self.written_off.store(self.daemon.doorbell.load(SeqCst), Relaxed);
+                    } else if waited > Duration::from_millis(1) {
+                        let _ = rustix::thread::nanosleep(&rustix::time::Timespec {
+                            tv_sec: 0,
+                            tv_nsec: 200_000,
+                        });
+                    } else {
+                        rustix::thread::sched_yield();
+                    }
+                }
+                Settling::NeedToken => {
+                    self.client.attention.fetch_or(ClientPage::TOKEN, SeqCst);
+                    return self.notify(fd);
+                }
+            }
+        }
+    }
+
+    /// A daemon that was only held up still sends its token, which would keep `poll` from sleeping.
+    #[cold]
+    fn look_for_late_token(&self, fd: BorrowedFd<'_>, tokens: Tokens<'_>) {
+        let replaced = self.written_off.load(Relaxed) != self.daemon.doorbell.load(SeqCst);
+        let found = rustix::net::recv(fd, &mut [0u8; 0], RecvFlags::DONTWAIT | RecvFlags::PEEK);
+        if (found.is_ok() && tokens.reinstate()) || replaced {
+            self.written_off.store(0, Relaxed);
+        }
+    }
+
+    #[cold]
+    fn drain_tokens(&self, fd: BorrowedFd<'_>, most: u32) -> u32 {
+        self.client.hinted.store(0, Relaxed);
+        let got = |_: &u32| rustix::net::recv(fd, &mut [0u8; 0], RecvFlags::DONTWAIT).is_ok();
+        (0..most).take_while(got).count() as u32
+    }
+
+    /// A sender that was told of the end of congestion, and never receives, must not poll hot.
+    #[cold]
+    pub(super) fn drop_hint(&self, fd: BorrowedFd<'_>) {
+        if let Some(_guard) = self.client.receive_lock.lock() {
+            self.client.hinted.store(0, Relaxed);
+            self.settle_tokens(fd);
+        }
+    }
+}

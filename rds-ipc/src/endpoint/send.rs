@@ -1,0 +1,461 @@
+//! Sending: choosing a slot, checking its credit and writing the record.
+
+use std::io::{self, IoSlice};
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use rds_proto::wire::MAX_PAYLOAD;
+use zerocopy::IntoBytes;
+
+use super::Endpoint;
+use super::wait::{Blocking, Deadline, Halt};
+use crate::control::{Channel, ControlError, RefusalCode, Request};
+use crate::shm::address::Target;
+use crate::shm::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use crate::shm::record::Outgoing;
+use crate::shm::{
+    ClientPage, Head, MAX_DESTINATIONS, QueueFile, QueuePage, RobustGuard, address, charge,
+};
+
+/// Up to this many destinations, a scan is as quick as the hints and touches no other page.
+const FEW: usize = 8;
+/// A stream offers its core to the daemon after this many bytes.
+const STRETCH: u64 = 256 << 10;
+
+/// Why a message was not accepted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum SendError {
+    /// Bind first.
+    #[error("the socket is not bound")]
+    NotBound,
+    /// Name a destination, or connect first.
+    #[error("no destination was given, and the socket is not connected")]
+    NoDestination,
+    /// The destination is a wildcard, broadcast or multicast address.
+    #[error("the destination is not a unicast address")]
+    NotUnicast,
+    /// One end is IPv4 and the other IPv6.
+    #[error("the destination's address family is not that of the socket")]
+    OtherFamily,
+    /// The daemon does not talk to that address.
+    #[error(
+        "rdsd does not reach the destination: it is outside peers.allow, or no --listen address was given"
+    )]
+    Unreachable,
+    /// The daemon cannot make another connection.
+    #[error("rdsd has reached limits.connections, or is out of state space")]
+    NoConnection,
+    /// It is larger than 1 MiB or the send buffer.
+    #[error("a message of {len} bytes is over the limit of {limit}")]
+    TooLarge {
+        /// Its size.
+        len: usize,
+        /// The smaller of the two limits.
+        limit: usize,
+    },
+    /// Too much is unacknowledged.
+    #[error("the send buffer is full")]
+    Full,
+    /// The receiver is not keeping up.
+    #[error("the destination port is congested")]
+    Congested,
+    /// The timeout passed.
+    #[error("the send timed out")]
+    TimedOut,
+    /// A signal handler ran.
+    #[error("the send was interrupted")]
+    Interrupted,
+    /// The socket's shared memory was damaged.
+    #[error("rdsd has cut this socket off; its log says why")]
+    CutOff,
+}
+
+impl SendError {
+    /// What Linux's RDS would give.
+    pub fn errno(self) -> i32 {
+        match self {
+            Self::NotBound | Self::NoDestination => libc::ENOTCONN,
+            Self::NotUnicast => libc::EINVAL,
+            Self::OtherFamily => libc::EOPNOTSUPP,
+            Self::Unreachable => libc::EHOSTUNREACH,
+            Self::NoConnection => libc::ENOMEM,
+            Self::TooLarge { .. } => libc::EMSGSIZE,
+            Self::Full => libc::EAGAIN,
+            Self::Congested => libc::ENOBUFS,
+            Self::TimedOut => libc::ETIMEDOUT,
+            Self::Interrupted => libc::EINTR,
+            Self::CutOff => libc::ECONNABORTED,
+        }
+    }
+}
+
+impl From<Halt> for SendError {
+    fn from(halt: Halt) -> Self {
+        match halt {
+            Halt::TimedOut => Self::TimedOut,
+            Halt::Interrupted => Self::Interrupted,
+        }
+    }
+}
+
+/// Both kinds of backpressure become [`io::ErrorKind::WouldBlock`].
+impl From<SendError> for io::Error {
+    fn from(error: SendError) -> Self {
+        let kind = match error {
+            SendError::Congested => io::ErrorKind::WouldBlock,
+            SendError::TooLarge { .. } => io::ErrorKind::InvalidInput,
+            _ => Self::from_raw_os_error(error.errno()).kind(),
+        };
+        Self::new(kind, error)
+    }
+}
+
+/// What keeps a message out for now.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Obstacle {
+    /// The slot, or the whole socket, has no credit.
+    Credit(usize),
+    /// The ring or the table of destinations is full.
+    Space,
+    /// The port is congested, as of this count of clearings.
+    Congestion { port: u16, clearings: u64 },
+}
+
+/// The outcome of one try.
+pub(super) enum Attempt {
+    /// With the slot, if this message used up its credit.
+    Sent {
+        filled: Option<usize>,
+    },
+    Refused(Obstacle),
+}
+
+impl Endpoint {
+    /// Queues one message, gathered from `parts`, for `to` or else the default destination.
+    #[inline(always)]
+    pub fn send(
+        &self,
+        socket: impl AsFd,
+        to: Option<SocketAddr>,
+        parts: &[IoSlice<'_>],
+        blocking: Blocking,
+    ) -> Result<usize, SendError> {
+        let len = parts.iter().fold(0, |sum: usize, part| sum.saturating_add(part.len()));
+        let to = to.map(Target::from);
+        match self.attempt(socket.as_fd(), to, parts, len) {
+            Ok(Attempt::Sent { filled: None }) => {}
+            Ok(Attempt::Sent { filled: Some(slot) }) => self.plug_until_room(socket.as_fd(), slot),
+            // An error is found again, which spares the usual case from making room for one.
+            _ => self.send_when_possible(&socket, to, parts, len, blocking)?,
+        }
+        if self.client.sent.load(Relaxed) % STRETCH < charge(len) {
+            self.share_core();
+        }
+        Ok(len)
+    }
+
+    /// Lets a daemon that is behind run, in case it waits for this core. It then finds the
+    /// messages in the cache.
+    #[cold]
+    fn share_core(&self) {
+        let head = Head(self.client.send_head.load(Relaxed));
+        let behind = u64::from(head.queued(self.daemon.send_tail.load(Relaxed) as u32)) >= STRETCH;
+        let now = Instant::now();
+        if behind && self.table.spin.load(Relaxed) != 0 && self.send_spinner.may_yield(now) {
+            self.send_spinner.yield_core(now);
+        }
+    }
+
+    #[inline(never)]
+    fn send_when_possible(
+        &self,
+        socket: impl AsFd,
+        to: Option<Target>,
+        parts: &[IoSlice<'_>],
+        len: usize,
+        mut blocking: Blocking,
+    ) -> Result<(), SendError> {
+        let mut deadline = Deadline::Option(&self.client.send_timeout);
+        let mut waited = false;
+        loop {
+            let (fd, seen) = (socket.as_fd(), self.send_progress().observe());
+            let obstacle = match self.attempt(fd, to, parts, len)? {
+                // A sender that waits here is not watching its descriptor.
+                Attempt::Sent { filled: Some(slot) } if !waited => {
+                    self.plug_until_room(fd, slot);
+                    return Ok(());
+                }
+                Attempt::Sent { .. } => return Ok(()),
+                Attempt::Refused(obstacle) => obstacle,
+            };
+            if !blocking.allows_waiting(fd) {
+                return Err(self.refuse(fd, obstacle, seen));
+            }
+            self.await_clearing(fd, obstacle);
+            if let Err(halt) =
+                self.wait(self.send_progress(), seen, &self.send_spinner, &mut deadline)
+            {
+                self.refuse(socket.as_fd(), obstacle, seen);
+                return Err(halt.into());
+            }
+            waited = true;
+        }
+    }
+
+    /// Arranges for the descriptor to show when it is worth trying again.
+    #[cold]
+    fn refuse(&self, fd: BorrowedFd<'_>, obstacle: Obstacle, seen: u32) -> SendError {
+        match obstacle {
+            Obstacle::Credit(slot) => self.plug_until_room(fd, slot),
+            Obstacle::Space => self.plug_until_progress(fd, seen),
+            Obstacle::Congestion { port, .. } => {
+                self.client.congested_ports.fetch_or(1 << (port % 64), SeqCst);
+                self.await_clearing(fd, obstacle);
+                return SendError::Congested;
+            }
+        }
+        SendError::Full
+    }
+
+    #[cold]
+    fn plug_until_room(&self, fd: BorrowedFd<'_>, slot: usize) {
+        self.client.plug_progress.store(0, Relaxed);
+        self.client.plug_slot.store(slot as u32, Relaxed);
+        self.client.refused_slots.fetch_or(1 << (slot % 64), SeqCst);
+        self.plug(fd);
+    }
+
+    pub(super) fn plug_until_progress(&self, fd: BorrowedFd<'_>, seen: u32) {
+        self.client.plug_progress.store(1 << 32 | u64::from(seen), SeqCst);
+        self.plug(fd);
+    }
+
+    /// Asks for progress to be signalled when a port clears, if congestion is the obstacle.
+    pub(super) fn await_clearing(&self, fd: BorrowedFd<'_>, obstacle: Obstacle) {
+        if let Obstacle::Congestion { clearings, .. } = obstacle {
+            self.client.congested_since.fetch_max(!clearings, SeqCst);
+            self.notify(fd);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn attempt(
+        &self,
+        fd: BorrowedFd<'_>,
+        to: Option<Target>,
+        parts: &[IoSlice<'_>],
+        len: usize,
+    ) -> Result<Attempt, SendError> {
+        let guard = self.lock_sender().ok_or(SendError::Interrupted)?;
+        let to = to.or_else(|| self.client.peer.target()).ok_or(SendError::NoDestination)?;
+        let slot = match self.find_slot(to.bits) {
+            Some(slot) => Some(slot),
+            None => self.add_destination(fd, to.ip())?,
+        };
+        let limit = MAX_PAYLOAD.min(self.daemon.send_buffer.load(Relaxed) as usize);
+        if len > limit {
+            return Err(SendError::TooLarge { len, limit });
+        }
+        if self.is_cut_off() {
+            return Err(SendError::CutOff);
+        }
+        let clearings = self.table.clearings.load(Acquire);
+        if self.table.is_congested(to.bits, to.port) {
+            return Ok(Attempt::Refused(Obstacle::Congestion { port: to.port, clearings }));
+        }
+        let Some(slot) = slot else { return Ok(Attempt::Refused(Obstacle::Space)) };
+        if !self.daemon.has_room(&self.client, slot) {
+            return Ok(Attempt::Refused(Obstacle::Credit(slot)));
+        }
+        if !self.push(slot, to.port, parts, len) {
+            return Ok(Attempt::Refused(Obstacle::Space));
+        }
+        let filled = (!self.daemon.has_room(&self.client, slot)).then_some(slot);
+        drop(guard);
+        self.notify(fd);
+        if self.client.hinted.load(Relaxed) != 0 {
+            self.drop_hint(fd);
+        }
+        Ok(Attempt::Sent { filled })
+    }
+
+    /// Writes and publishes a record. The caller holds the lock.
+    #[inline(always)]
+    fn push(&self, slot: usize, port: u16, parts: &[IoSlice<'_>], len: usize) -> bool {
+        const PREFIX: usize = size_of::<Outgoing>();
+        let (client, total) = (&*self.client, &self.client.destinations[slot].sent);
+        loop {
+            // Acquires the daemon's release of a trimmed head, and of its tail.
+            let head = Head(client.send_head.load(Acquire));
+            let tail = self.daemon.send_tail.load(Acquire) as u32;
+            if head.is_trimming() {
+                return false;
+            }
+            let grow = |span: std::ops::Range<usize>| {
+                let base = ClientPage::RING_OFFSET;
+                let grown = self.client.populate(base + span.start..base + span.end);
+                if !grown {
+                    // Part of a ring is of no use here, and may be the last room there is.
+                    self.client.discard_from(base + span.start);
+                }
+                grown
+            };
+            let Some(mut space) = self.client.ring().reserve(head, tail, PREFIX + len, grow) else {
+                return false;
+            };
+            space.prefetch(1024);
+            let (prefix, mut rest) = space.body().split_at_mut(PREFIX);
+            prefix.copy_from_slice(
+                Outgoing { port: port.into(), slot: (slot as u16).into() }.as_bytes(),
+            );
+            for part in parts {
+                let (this, later) = rest.split_at_mut(part.len());
+                this.copy_from_slice(part);
+                rest = later;
+            }
+            let next = space.finish(PREFIX + len);
+
+            let before = [
+                slot as u64,
+                head.position().into(),
+                total.load(Relaxed),
+                client.sent.load(Relaxed),
+            ];
+            self.record_undo(before);
+            total.store(before[2] + charge(len), Relaxed);
+            client.sent.store(before[3] + charge(len), Relaxed);
+            // Fails only if the daemon freed the ring's pages meanwhile.
+            if client.send_head.compare_exchange(head.0, next.0, SeqCst, Relaxed).is_ok() {
+                return true;
+            }
+            self.undo_unpublished();
+        }
+    }
+
+    /// The position goes last: until it matches the head, the other words are not believed.
+    #[inline]
+    fn record_undo(&self, [slot, position, slot_total, total]: [u64; 4]) {
+        let undo = &self.client.undo;
+        undo[0].store(slot, Relaxed);
+        undo[2].store(slot_total, Relaxed);
+        undo[3].store(total, Relaxed);
+        std::sync::atomic::compiler_fence(SeqCst);
+        undo[1].store(position | 1 << 32, Relaxed);
+        std::sync::atomic::compiler_fence(SeqCst);
+    }
+
+    /// Takes back the charge of a message that was never published.
+    #[cold]
+    fn undo_unpublished(&self) {
+        let [slot, position, slot_total, total] =
+            self.client.undo.each_ref().map(|w| w.load(Relaxed));
+        if position == u64::from(Head(self.client.send_head.load(Relaxed)).position()) | 1 << 32 {
+            self.client.destinations[slot as usize % MAX_DESTINATIONS]
+                .sent
+                .store(slot_total, Relaxed);
+            self.client.sent.store(total, Relaxed);
+        }
+        self.client.undo[1].store(0, SeqCst);
+    }
+
+    #[inline]
+    pub(super) fn lock_sender(&self) -> Option<RobustGuard<'_>> {
+        let guard = self.client.send_lock.lock()?;
+        if guard.inherited {
+            self.undo_unpublished();
+        }
+        Some(guard)
+    }
+
+    #[inline]
+    fn find_slot(&self, bits: u128) -> Option<usize> {
+        let count = (self.client.destination_count.load(Relaxed) as usize).min(MAX_DESTINATIONS);
+        let slots = &self.client.destinations[..count];
+        let scan = || slots.iter().position(|slot| slot.address.bits() == bits);
+        if count <= FEW {
+            return scan();
+        }
+        let mixed =
+            ((bits >> 64) as u64 ^ bits as u64).swap_bytes().wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let hint = &self.client.slot_hints[(mixed >> 52) as usize % MAX_DESTINATIONS];
+        let guess = usize::from(hint.load(Relaxed));
+        if slots.get(guess).is_some_and(|slot| slot.address.bits() == bits) {
+            return Some(guess);
+        }
+        scan().inspect(|&slot| hint.store(slot as u16, Relaxed))
+    }
+
+    /// Checks a new address and gives it a slot, if one is free.
+    #[cold]
+    fn add_destination(&self, fd: BorrowedFd<'_>, to: IpAddr) -> Result<Option<usize>, SendError> {
+        if !address::is_unicast(to) {
+            return Err(SendError::NotUnicast);
+        }
+        let local = self.local_addr().ok_or(SendError::NotBound)?.ip();
+        if local.is_ipv4() != to.is_ipv4() {
+            return Err(SendError::OtherFamily);
+        }
+        self.vet(fd, to)?;
+        let count = self.client.destination_count.load(Relaxed) as usize;
+        let settled = |&slot: &usize| self.daemon.outstanding_to(&self.client, slot) == 0;
+        let unused = (count < MAX_DESTINATIONS).then_some(count);
+        let slot = unused.or_else(|| (0..MAX_DESTINATIONS).find(settled));
+        Ok(slot.filter(|&slot| slot < FEW || self.back_slot(slot)).inspect(|&slot| {
+            self.client.destinations[slot].address.set(to);
+            self.client.destination_count.store(count.max(slot + 1) as u32, SeqCst);
+        }))
+    }
+
+    /// Gives pages to the tables that a slot is in. On a full file system, touching a hole would
+    /// end the application with `SIGBUS`.
+    fn back_slot(&self, slot: usize) -> bool {
+        let (client, daemon) = (&self.client, &self.daemon);
+        client.populate(client.range_of(&client.destinations[slot]))
+            && client.populate(client.range_of(&client.slot_hints))
+            && daemon.populate_to_read(daemon.range_of(&daemon.released_by_slot[slot]))
+    }
+
+    /// Only a clear no refuses: a daemon that is away decides when it is back.
+    fn vet(&self, fd: BorrowedFd<'_>, to: IpAddr) -> Result<(), SendError> {
+        let Some(path) = self.daemon_socket().filter(|_| self.table.vet_routes.load(Relaxed) != 0)
+        else {
+            return Ok(());
+        };
+        let answer = super::wait::uncancellable(|| {
+            let mut channel = Channel::connect(path)?;
+            channel.set_timeout(Some(Duration::from_secs(1)))?;
+            channel.call(&Request::Route { to }, Some(fd))
+        });
+        match answer {
+            Err(ControlError::Refused(refusal)) => match refusal.code {
+                RefusalCode::Unreachable => Err(SendError::Unreachable),
+                RefusalCode::Limit | RefusalCode::Resources => Err(SendError::NoConnection),
+                _ => Ok(()),
+            },
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether every message has been acknowledged or discarded.
+    pub fn is_flushed(&self) -> bool {
+        self.daemon.outstanding(&self.client) == 0
+    }
+
+    /// Waits until [`Endpoint::is_flushed`].
+    pub fn flush(&self, timeout: Option<Duration>) -> Result<(), SendError> {
+        let mut deadline = Deadline::At(timeout.and_then(|t| Instant::now().checked_add(t)));
+        drop(self.lock_sender());
+        loop {
+            let seen = self.send_progress().observe();
+            if self.is_flushed() {
+                return Ok(());
+            }
+            if self.is_cut_off() {
+                return Err(SendError::CutOff);
+            }
+            self.wait(self.send_progress(), seen, &self.send_spinner, &mut deadline)?;
+        }
+    }
+}

@@ -1,0 +1,361 @@
+//! The two files of a socket.
+//!
+//! ```text
+//! client file   0: ClientPage, with its table of destinations    128 KiB: send ring
+//! daemon file   0: DaemonPage, with its table of credits          64 KiB: receive ring
+//! ```
+//!
+//! Both are sparse: an idle socket has two pages of each. Words that change with every message or
+//! batch have a cache line to themselves. The layout is part of the compatibility promise: spare
+//! words read as zero and can be given a meaning, and anything else needs a new [`LAYOUT`].
+
+#![allow(unsafe_code)]
+
+use rds_proto::TransportKind;
+
+use super::address::{SharedAddr, SharedIp};
+use super::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering};
+use super::{Head, Page, QueuePage, RingStarts, RobustMutex};
+
+/// The version of every file in the state folder.
+pub const LAYOUT: u32 = 1;
+/// How many addresses one socket can have unacknowledged messages for.
+pub const MAX_DESTINATIONS: usize = 4096;
+
+/// What a message counts for against a send buffer. Empty ones take memory too.
+#[inline]
+pub fn charge(payload: usize) -> u64 {
+    payload.max(32) as u64
+}
+
+/// What a socket may have unacknowledged over all destinations.
+#[inline]
+pub fn total_send_limit(send_buffer: u64) -> u64 {
+    send_buffer.saturating_mul(32).clamp(16 << 20, 256 << 20)
+}
+
+/// The first bytes of every file.
+#[derive(Debug)]
+#[repr(C)]
+pub struct Preamble {
+    magic: AtomicU64,
+    layout: AtomicU64,
+}
+
+impl Preamble {
+    /// Marks a file as whole. Until then it counts as never made.
+    pub fn seal<P: Page>(&self) {
+        self.layout.store(LAYOUT.into(), Ordering::Relaxed);
+        self.magic.store(u64::from_le_bytes(P::MAGIC), Ordering::Release);
+    }
+
+    /// Whether it still has the magic number of a `P`.
+    #[inline]
+    pub fn is_sealed<P: Page>(&self) -> bool {
+        self.magic.load(Ordering::Acquire) == u64::from_le_bytes(P::MAGIC)
+    }
+
+    /// Says what is wrong, unless it is a `P` of this layout.
+    pub fn check<P: Page>(&self) -> Result<(), String> {
+        if !self.is_sealed::<P>() {
+            return Err("its magic number is wrong".into());
+        }
+        match self.layout.load(Ordering::Relaxed) {
+            layout if layout == u64::from(LAYOUT) => Ok(()),
+            layout => {
+                Err(format!("it has layout version {layout}, and this release knows {LAYOUT}"))
+            }
+        }
+    }
+}
+
+/// Starts a new cache line.
+#[derive(Debug)]
+#[repr(C, align(64))]
+struct Line;
+
+/// An address that the socket sends to.
+#[derive(Debug)]
+#[repr(C)]
+pub struct Destination {
+    /// It changes only while nothing is outstanding.
+    pub address: SharedIp,
+    /// The charges ever sent through this slot.
+    pub sent: AtomicU64,
+}
+
+/// How far the application has read: a ring position, and the payload bytes before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ReadCursor {
+    /// The receive ring's tail.
+    pub tail: u32,
+    /// Wraps, like [`DaemonPage::delivered`].
+    pub payload: u32,
+}
+
+impl ReadCursor {
+    /// From [`ClientPage::read`].
+    #[inline]
+    pub fn unpack(word: u64) -> Self {
+        Self { tail: word as u32, payload: (word >> 32) as u32 }
+    }
+
+    /// For [`ClientPage::read`].
+    #[inline]
+    pub fn pack(self) -> u64 {
+        u64::from(self.tail) | u64::from(self.payload) << 32
+    }
+}
+
+/// What the application writes. The daemon trusts none of it.
+#[derive(Debug)]
+#[repr(C)]
+pub struct ClientPage {
+    preamble: Preamble,
+    /// The default destination. Guarded by `send_lock`.
+    pub peer: SharedAddr,
+    /// Nanoseconds, or zero for none.
+    pub send_timeout: AtomicU64,
+    /// Nanoseconds, or zero for none.
+    pub receive_timeout: AtomicU64,
+    /// The lane.
+    pub tos: AtomicU32,
+    /// Nonzero to be told of messages that found no socket.
+    pub report_undelivered: AtomicU32,
+    /// Nonzero to have the end of congestion reported through `congestion_cleared`.
+    pub monitor_congestion: AtomicU32,
+    /// Slots of `destinations` in use.
+    pub destination_count: AtomicU32,
+    /// For the client library's own options, which must follow the socket across `exec`.
+    pub options: [AtomicU64; 7],
+
+    _signals: Line,
+    /// Requests that wait for the daemon: see [`ClientPage::CLOSING`].
+    pub attention: AtomicU32,
+    /// The value of [`DaemonPage::parked`] that the doorbell was last rung for.
+    pub rung: AtomicU32,
+    /// Set by a thread about to sleep on [`DaemonPage::send_progress`].
+    pub send_sleeper: AtomicU32,
+    /// Set by a thread about to sleep on [`DaemonPage::receive_progress`].
+    pub receive_sleeper: AtomicU32,
+    /// Nonzero while the application waits inside `recv` rather than on the descriptor.
+    pub blocking_reader: AtomicU32,
+    /// Tokens drained from the descriptor.
+    pub tokens_taken: AtomicU32,
+    /// The number of the latest plug.
+    pub plug: AtomicU32,
+    /// The slot whose lack of room the plug stands for.
+    pub plug_slot: AtomicU32,
+    /// If nonzero, the plug stands until `send_progress` differs from the low half of this.
+    pub plug_progress: AtomicU64,
+    /// Bit `slot % 64` for each slot refused since a plug was last pulled.
+    pub refused_slots: AtomicU64,
+    /// The complement of the congestion table's count of clearings when a send was refused.
+    pub congested_since: AtomicU64,
+    /// Bit `port % 64` for each port that refused a send that would not wait.
+    pub congested_ports: AtomicU64,
+    /// The bits of `congested_ports` that have cleared since, for a monitoring socket.
+    pub congestion_cleared: AtomicU64,
+    /// Nonzero while a token stands only for the end of congestion.
+    pub hinted: AtomicU32,
+
+    _sender: Line,
+    /// Held while sending.
+    pub send_lock: RobustMutex,
+    /// The charges ever sent.
+    pub sent: AtomicU64,
+    /// The slot, old head, old slot total and old `sent` of the send in progress, which let the
+    /// next holder of the lock repair the totals if this one dies.
+    pub undo: [AtomicU64; 4],
+
+    _head: Line,
+    /// The send ring's [`Head`].
+    pub send_head: AtomicU64,
+    /// The send ring's table.
+    pub send_starts: RingStarts,
+    /// Held while receiving.
+    pub receive_lock: RobustMutex,
+    _read: Line,
+    /// A [`ReadCursor`].
+    pub read: AtomicU64,
+    _spare: Line,
+    spare: [AtomicU64; 32],
+
+    /// Where messages go.
+    pub destinations: [Destination; MAX_DESTINATIONS],
+    /// By a hash of an address, the slot where it was last found.
+    pub slot_hints: [AtomicU16; MAX_DESTINATIONS],
+}
+
+impl ClientPage {
+    /// In `attention`: a descriptor is about to be closed, and it may be the last.
+    pub const CLOSING: u32 = 1;
+    /// In `attention`: the descriptor should be readable and has no token.
+    pub const TOKEN: u32 = 2;
+}
+
+// SAFETY: `repr(C)`, a preamble first, and only atomics and mutexes; `ring` asserts the size.
+unsafe impl Page for ClientPage {
+    const MAGIC: [u8; 8] = *b"rdsd-tx\0";
+    const MAPPED: usize = Self::FILE_LEN;
+}
+
+impl QueuePage for ClientPage {
+    const RING_OFFSET: usize = 128 << 10;
+    const MAX_ORDER: u8 = 11;
+
+    #[inline]
+    fn starts(&self) -> &RingStarts {
+        &self.send_starts
+    }
+}
+
+/// What the daemon writes and the application reads.
+#[derive(Debug)]
+#[repr(C)]
+pub struct DaemonPage {
+    preamble: Preamble,
+    /// The socket's address.
+    pub bound: SharedAddr,
+    /// The transport that serves it, by [`DaemonPage::set_transport`].
+    transport: AtomicU64,
+    /// Unacknowledged bytes allowed for each destination.
+    pub send_buffer: AtomicU64,
+    /// Unread bytes above which the port is congested.
+    pub receive_buffer: AtomicU64,
+    /// Names the doorbell: see [`signal::doorbell_address`](super::signal::doorbell_address).
+    pub doorbell: AtomicU64,
+    /// Nonzero once the daemon has given up on this client.
+    pub cut_off: AtomicU64,
+    /// Nonzero once the last descriptor is closed: the monotonic clock's nanoseconds then.
+    pub closed_at: AtomicU64,
+    /// `SO_COOKIE` of the application's descriptor.
+    pub cookie: AtomicU64,
+    /// Its inode.
+    pub inode: AtomicU64,
+    /// The user that made the socket.
+    pub uid: AtomicU32,
+    /// The process that made it.
+    pub pid: AtomicU32,
+    /// That process's name.
+    pub comm: [AtomicU64; 2],
+
+    _signals: Line,
+    /// Odd while the daemon does not watch this socket, so that work needs the doorbell.
+    pub parked: AtomicU32,
+    /// Tokens sent to the descriptor, or about to be.
+    pub tokens_sent: AtomicU32,
+    /// The number of the latest plug pulled.
+    pub unplugged: AtomicU32,
+    /// Nonzero while the daemon waits for the receive ring to drain.
+    pub congested: AtomicU32,
+
+    _send: Line,
+    /// The send ring's tail.
+    pub send_tail: AtomicU64,
+    /// The charges ever taken from the send ring.
+    pub taken: AtomicU64,
+    _credit: Line,
+    /// The charges ever acknowledged or discarded.
+    pub released: AtomicU64,
+    /// A futex that changes whenever a refused send might now succeed.
+    pub send_progress: AtomicU32,
+
+    _receive: Line,
+    /// The receive ring's [`Head`].
+    pub receive_head: AtomicU64,
+    /// Payload bytes ever delivered. Only the low half counts.
+    pub delivered: AtomicU64,
+    /// A futex that changes whenever there may be more to receive.
+    pub receive_progress: AtomicU32,
+    /// The receive ring's table.
+    pub receive_starts: RingStarts,
+    spare: [AtomicU64; 32],
+
+    /// `released`, for each of the client's destinations.
+    pub released_by_slot: [AtomicU64; MAX_DESTINATIONS],
+}
+
+impl DaemonPage {
+    const TRANSPORTS: [TransportKind; 4] =
+        [TransportKind::Tcp, TransportKind::Ib, TransportKind::Iwarp, TransportKind::Loop];
+
+    /// The transport that serves the bound address.
+    pub fn transport(&self) -> Option<TransportKind> {
+        let number = self.transport.load(Ordering::Relaxed) as usize;
+        Self::TRANSPORTS.get(number.checked_sub(1)?).copied()
+    }
+
+    /// Records the transport.
+    pub fn set_transport(&self, kind: TransportKind) {
+        let index = Self::TRANSPORTS.iter().position(|&known| known == kind);
+        self.transport.store(index.map_or(0, |index| index as u64 + 1), Ordering::Relaxed);
+    }
+
+    /// Unread payload, and the ring space that holds it.
+    #[inline]
+    pub fn unread(&self, read: ReadCursor) -> (u64, u64) {
+        let space = Head(self.receive_head.load(Ordering::Acquire)).queued(read.tail);
+        let payload = (self.delivered.load(Ordering::Relaxed) as u32).wrapping_sub(read.payload);
+        (payload.min(space).into(), space.into())
+    }
+
+    /// Ring space above which the port is congested however little payload it holds.
+    #[inline]
+    pub fn space_limit(&self) -> u64 {
+        2 * self.receive_buffer.load(Ordering::Relaxed) + (256 << 10)
+    }
+
+    /// Whether so much is unread that the port is congested.
+    #[inline]
+    pub fn is_overfull(&self, read: ReadCursor) -> bool {
+        let (payload, space) = self.unread(read);
+        payload > self.receive_buffer.load(Ordering::Relaxed) || space > self.space_limit()
+    }
+
+    /// Whether so little is unread that congestion ends: under half, as in Linux.
+    #[inline]
+    pub fn is_relieved(&self, read: ReadCursor) -> bool {
+        let (payload, space) = self.unread(read);
+        2 * payload < self.receive_buffer.load(Ordering::Relaxed) && 2 * space < self.space_limit()
+    }
+
+    /// Whether the socket may send to the address in `slot`. As in Linux, the message that
+    /// crosses the limit is still taken.
+    #[inline]
+    pub fn has_room(&self, client: &ClientPage, slot: usize) -> bool {
+        let limit = self.send_buffer.load(Ordering::Relaxed);
+        self.outstanding_to(client, slot) < limit
+            && self.outstanding(client) < total_send_limit(limit)
+    }
+
+    /// The charges that are sent and not yet released.
+    #[inline]
+    pub fn outstanding(&self, client: &ClientPage) -> u64 {
+        client.sent.load(Ordering::Relaxed).saturating_sub(self.released.load(Ordering::Acquire))
+    }
+
+    /// The same, for one slot.
+    #[inline]
+    pub fn outstanding_to(&self, client: &ClientPage, slot: usize) -> u64 {
+        let slot = slot % MAX_DESTINATIONS;
+        let released = self.released_by_slot[slot].load(Ordering::Acquire);
+        client.destinations[slot].sent.load(Ordering::Relaxed).saturating_sub(released)
+    }
+}
+
+// SAFETY: `repr(C)`, a preamble first, and only atomics; `ring` asserts the size.
+unsafe impl Page for DaemonPage {
+    const MAGIC: [u8; 8] = *b"rdsd-rx\0";
+    const MAPPED: usize = Self::FILE_LEN;
+}
+
+impl QueuePage for DaemonPage {
+    const RING_OFFSET: usize = 64 << 10;
+    const MAX_ORDER: u8 = 15;
+
+    #[inline]
+    fn starts(&self) -> &RingStarts {
+        &self.receive_starts
+    }
+}

@@ -1,0 +1,410 @@
+//! A queue of records for one producer and one consumer, which grows without moving anything.
+//!
+//! ```text
+//! space:   | order 0: 4 KiB | order 1: 8 KiB | order 2: 16 KiB | ...
+//! record:  | u32 length | body | padding to 8 |        a length of !0 skips to the ring's end
+//! ```
+//!
+//! Positions count bytes, and wrap at 2^32. The producer writes in one ring at a time. When that is
+//! full it moves to a larger one, and notes the position in [`RingStarts`]; the consumer finishes
+//! the smaller rings first. An empty ring restarts at its first byte, which keeps it in the cache.
+//!
+//! The cursors belong to the caller. The producer publishes its [`Head`] with a release, which the
+//! consumer acquires; the consumer publishes its tail likewise. Whatever the memory and the
+//! cursors hold, no access leaves the space.
+
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::ptr::{self, NonNull};
+use std::slice;
+
+use super::atomic::{AtomicU32, Ordering::Relaxed};
+
+const SMALLEST: usize = 4096;
+const ORDERS: usize = 16;
+const SKIP: u32 = u32::MAX;
+
+/// The position at which the producer entered each ring.
+#[derive(Debug, Default)]
+#[repr(C, align(64))]
+pub struct RingStarts([AtomicU32; ORDERS]);
+
+/// The producer's cursor: a position, the ring in use, and 24 bits for its owner.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Head(pub u64);
+
+impl Head {
+    const TRIMMING: u64 = 1 << 40;
+    const TRIM_COUNT: u64 = 1 << 41;
+
+    /// The end of the last record.
+    #[inline]
+    pub fn position(self) -> u32 {
+        self.0 as u32
+    }
+
+    /// The ring in use.
+    #[inline]
+    pub fn order(self) -> u8 {
+        (self.0 >> 32) as u8
+    }
+
+    /// Bytes between `tail` and here.
+    #[inline]
+    pub fn queued(self, tail: u32) -> u32 {
+        self.position().wrapping_sub(tail)
+    }
+
+    #[inline]
+    fn moved(self, order: u8, position: u32) -> Self {
+        Self(self.0 & !0xff_ffff_ffff | u64::from(order) << 32 | u64::from(position))
+    }
+
+    /// Marks an empty queue whose pages the consumer is freeing. The producer must wait.
+    pub fn trimming(self) -> Self {
+        Self(self.0 | Self::TRIMMING)
+    }
+
+    /// Whether it has the mark of [`Head::trimming`].
+    #[inline]
+    pub fn is_trimming(self) -> bool {
+        self.0 & Self::TRIMMING != 0
+    }
+}
+
+/// The cursors or the memory cannot have come from a working producer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Corrupt(pub &'static str);
+
+/// A view of a queue's memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Ring<'a> {
+    base: NonNull<u8>,
+    starts: &'a RingStarts,
+    max_order: u8,
+}
+
+/// A record's body. The other side may be hostile and change it at any time.
+#[derive(Clone, Copy, Debug)]
+pub struct Record<'a> {
+    body: NonNull<u8>,
+    len: usize,
+    /// The tail that consumes it.
+    pub next: u32,
+    memory: std::marker::PhantomData<&'a [u8]>,
+}
+
+/// Room for one record, which exists once the head from [`Space::finish`] is published.
+#[derive(Debug)]
+pub struct Space<'a> {
+    record: NonNull<u8>,
+    capacity: usize,
+    start: Head,
+    memory: std::marker::PhantomData<&'a mut [u8]>,
+}
+
+#[inline]
+const fn footprint(body: usize) -> usize {
+    (4 + body).next_multiple_of(8)
+}
+
+impl<'a> Ring<'a> {
+    /// Where a ring lies in the space.
+    #[inline]
+    pub const fn span(order: u8) -> Range<usize> {
+        let size = SMALLEST << order;
+        size - SMALLEST..2 * size - SMALLEST
+    }
+
+    /// # Safety
+    /// `base` is 8-aligned, and valid for `'a` up to the end of the span of `max_order`, which is
+    /// below 16. There is one producer at a time.
+    #[inline]
+    pub unsafe fn new(base: NonNull<u8>, starts: &'a RingStarts, max_order: u8) -> Self {
+        Self { base, starts, max_order }
+    }
+
+    #[inline]
+    fn start(&self, order: u8) -> &AtomicU32 {
+        &self.starts.0[usize::from(order) % ORDERS]
+    }
+
+    /// The address of a position, and the bytes from there to its ring's end.
+    #[inline]
+    fn locate(&self, order: u8, start: u32, position: u32) -> (NonNull<u8>, usize) {
+        let size = SMALLEST << order;
+        let offset = position.wrapping_sub(start) as usize & (size - 8);
+        // SAFETY: callers check `order`, and the mask keeps the offset inside that ring.
+        (unsafe { self.base.add(Self::span(order).start + offset) }, size - offset)
+    }
+
+    /// Finds room for a body of `len` bytes. Before it moves to a larger ring it calls `grow` with
+    /// that ring's span, which must provide the pages or refuse.
+    #[inline(always)]
+    pub fn reserve(
+        &self,
+        head: Head,
+        tail: u32,
+        len: usize,
+        grow: impl FnOnce(Range<usize>) -> bool,
+    ) -> Option<Space<'a>> {
+        let (order, position, need) = (head.order(), head.position(), footprint(len));
+        if order > self.max_order {
+            return None;
+        }
+        let size = SMALLEST << order;
+        let queued = head.queued(tail);
+        let mut start = self.start(order).load(Relaxed);
+        let written = position.wrapping_sub(start);
+        // Following the tail by whole laps keeps `written` from wrapping.
+        let behind = written.saturating_sub(queued);
+        let advance = if queued == 0 { behind } else { behind & !(size as u32 - 1) };
+        if advance as usize >= SMALLEST || (queued == 0 && advance as usize + need > size) {
+            start = start.wrapping_add(advance);
+            self.start(order).store(start, Relaxed);
+        }
+        let used = queued.min(written) as usize;
+        let (at, to_end) = self.locate(order, start, position);
+        if need <= to_end && used + need <= size {
+            return Some(Space::new(at, len, head));
+        }
+        if need > to_end && used + to_end + need <= size {
+            // SAFETY: `at` is 8-aligned with at least 8 bytes to the end, and the consumer is past it.
+            unsafe { at.cast::<u32>().write_volatile(SKIP) };
+            let lap = position.wrapping_add(to_end as u32);
+            return Some(Space::new(self.locate(order, start, lap).0, len, head.moved(order, lap)));
+        }
+        let order = self.enter_larger(head, len, grow)?;
+        Some(Space::new(self.locate(order, position, position).0, len, head.moved(order, position)))
+    }
+
+    #[cold]
+    fn enter_larger(
+        &self,
+        head: Head,
+        len: usize,
+        grow: impl FnOnce(Range<usize>) -> bool,
+    ) -> Option<u8> {
+        let order =
+            (head.order() + 1..=self.max_order).find(|o| SMALLEST << o >= footprint(len))?;
+        if !grow(Self::span(order)) {
+            return None;
+        }
+        let position = head.position();
+        (head.order() + 1..=order).for_each(|entered| self.start(entered).store(position, Relaxed));
+        Some(order)
+    }
+
+    /// The head that puts an empty queue back in its smallest ring. It differs from every recent
+    /// head, so a producer that raced with the trim fails to publish.
+    pub fn trimmed(&self, head: Head) -> Head {
+        self.start(0).store(head.position(), Relaxed);
+        Head((head.0 & !Head::TRIMMING).wrapping_add(Head::TRIM_COUNT)).moved(0, head.position())
+    }
+
+    /// The record at `tail`, unless the queue is empty.
+    #[inline(always)]
+    pub fn peek(&self, head: Head, mut tail: u32) -> Result<Option<Record<'a>>, Corrupt> {
+        if head.queued(tail) == 0 {
+            return Ok(None);
+        }
+        if head.order() > self.max_order
+            || head.queued(tail) as usize > (2 * SMALLEST) << head.order()
+        {
+            return Err(Corrupt("the head is out of range"));
+        }
+        // A skip is always followed by a record.
+        for _ in 0..2 {
+            let queued = head.queued(tail);
+            let (order, start) = (0..=head.order())
+                .rev()
+                .map(|order| (order, self.start(order).load(Relaxed)))
+                .find(|&(_, start)| queued <= head.queued(start))
+                .ok_or(Corrupt("no ring holds the tail"))?;
+            let (at, to_end) = self.locate(order, start, tail);
+            // SAFETY: `at` is 8-aligned with at least 8 bytes to the end. It is read once.
+            let len = unsafe { at.cast::<u32>().read_volatile() };
+            if len == SKIP && to_end < queued as usize {
+                tail = tail.wrapping_add(to_end as u32);
+                continue;
+            }
+            let len = len as usize;
+            if len > to_end - 4 || footprint(len) > queued as usize {
+                return Err(Corrupt("a record's length is out of range"));
+            }
+            let next = tail.wrapping_add(footprint(len) as u32);
+            // SAFETY: the length word is inside the ring.
+            let body = unsafe { at.add(4) };
+            return Ok(Some(Record { body, len, next, memory: std::marker::PhantomData }));
+        }
+        Err(Corrupt("two skips follow each other"))
+    }
+}
+
+impl<'a> Space<'a> {
+    #[inline]
+    fn new(record: NonNull<u8>, capacity: usize, start: Head) -> Self {
+        Self { record, capacity, start, memory: std::marker::PhantomData }
+    }
+
+    /// The body, which starts 4 bytes past a multiple of 8.
+    #[inline]
+    pub fn body(&mut self) -> &mut [u8] {
+        // SAFETY: `reserve` found this much room, which the consumer does not touch yet.
+        unsafe { slice::from_raw_parts_mut(self.record.as_ptr().add(4), self.capacity) }
+    }
+
+    /// Starts to fetch the 128 bytes at an offset from the record, for a later write.
+    #[inline(always)]
+    pub fn prefetch(&self, offset: usize) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: the instruction never faults, and does nothing where it is not implemented.
+        unsafe {
+            std::arch::asm!(
+                "prefetchw [{0}]",
+                "prefetchw [{0} + 64]",
+                in(reg) self.record.as_ptr().wrapping_add(offset),
+                options(nostack, readonly, preserves_flags),
+            );
+        }
+    }
+
+    /// Ends the record after `len` bytes of body, and gives the head that publishes it.
+    #[inline]
+    pub fn finish(self, len: usize) -> Head {
+        assert!(len <= self.capacity);
+        // SAFETY: the record is 8-aligned and has room for its length word.
+        unsafe { self.record.cast::<u32>().write_volatile(len as u32) };
+        let end = self.start.position().wrapping_add(footprint(len) as u32);
+        self.start.moved(self.start.order(), end)
+    }
+}
+
+impl<'a> Record<'a> {
+    /// Bytes in the body.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.len
+    }
+
+    /// Copies the part of the body that starts at `offset` and fills `into`.
+    #[inline]
+    pub fn copy_to(&self, offset: usize, into: &mut [u8]) {
+        assert!(offset + into.len() <= self.len);
+        // SAFETY: the range is inside the body. A hostile writer can only garble the copy.
+        unsafe {
+            ptr::copy_nonoverlapping(self.body.as_ptr().add(offset), into.as_mut_ptr(), into.len())
+        }
+    }
+
+    /// The body in place.
+    ///
+    /// # Safety
+    /// The producer is trusted, and the record is not consumed while the slice lives.
+    #[inline]
+    pub unsafe fn bytes(&self) -> &'a [u8] {
+        // SAFETY: `peek` checked the range, and the caller rules out writes.
+        unsafe { slice::from_raw_parts(self.body.as_ptr(), self.len) }
+    }
+
+    /// The body in place, for changing.
+    ///
+    /// # Safety
+    /// The mapping is writable, and nothing else refers to the body while the slice lives.
+    #[inline]
+    pub unsafe fn bytes_mut(&self) -> &'a mut [u8] {
+        // SAFETY: `peek` checked the range, and the caller rules out other access.
+        unsafe { slice::from_raw_parts_mut(self.body.as_ptr(), self.len) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use super::*;
+
+    const MAX_ORDER: u8 = 4;
+
+    fn with_ring(test: impl FnOnce(Ring<'_>, NonNull<u64>)) {
+        let mut memory = vec![0u64; Ring::span(MAX_ORDER).end / 8];
+        let (base, starts) = (NonNull::new(memory.as_mut_ptr()).unwrap(), RingStarts::default());
+        // SAFETY: the vector covers the span and outlives the ring.
+        test(unsafe { Ring::new(base.cast(), &starts, MAX_ORDER) }, base);
+    }
+
+    #[test]
+    fn behaves_like_a_queue_through_growth_trims_and_wrapping() {
+        for seed in 0..200 {
+            with_ring(|ring, _| {
+                let mut rng = fastrand::Rng::with_seed(seed);
+                let mut tail = u32::MAX - 7 - 8 * rng.u32(..20_000);
+                let mut head = ring.trimmed(Head(tail.into()));
+                let mut model = VecDeque::new();
+                let (largest, eagerness) = (1 << rng.usize(1..15), rng.u8(100..160));
+                for _ in 0..2_000 {
+                    if rng.u8(..) < eagerness {
+                        let body = vec![rng.u8(..); rng.usize(..largest)];
+                        let spare = rng.usize(..20);
+                        let Some(mut space) =
+                            ring.reserve(head, tail, body.len() + spare, |_| true)
+                        else {
+                            assert!(head.queued(tail) > 1 << 14, "seed {seed}: refused too soon");
+                            continue;
+                        };
+                        space.body()[..body.len()].copy_from_slice(&body);
+                        head = space.finish(body.len());
+                        model.push_back(body);
+                    } else if let Some(record) = ring.peek(head, tail).unwrap() {
+                        let mut body = vec![0; record.size()];
+                        record.copy_to(0, &mut body);
+                        assert_eq!(Some(body), model.pop_front(), "seed {seed}");
+                        tail = record.next;
+                    } else {
+                        assert!(model.is_empty(), "seed {seed}");
+                        head = if rng.bool() { ring.trimmed(head) } else { head };
+                    }
+                }
+            });
+        }
+    }
+
+    #[test]
+    fn a_queue_that_never_empties_outlasts_the_positions() {
+        with_ring(|ring, _| {
+            let (mut head, mut tail) = (Head::default(), 0);
+            for n in 0..300_000usize {
+                let len = 15_000 + n % 100;
+                head = ring.reserve(head, tail, len, |_| true).unwrap().finish(len);
+                if n > 0 {
+                    let record = ring.peek(head, tail).unwrap().unwrap();
+                    assert_eq!(record.size(), 15_000 + (n - 1) % 100);
+                    tail = record.next;
+                }
+            }
+        });
+    }
+
+    #[test]
+    fn scribbled_memory_yields_records_inside_the_space_or_an_error() {
+        with_ring(|ring, base| {
+            let mut rng = fastrand::Rng::with_seed(1);
+            let (words, mut found) = (Ring::span(MAX_ORDER).end / 8, 0);
+            for _ in 0..200_000 {
+                let word = if rng.bool() { u64::MAX } else { rng.u64(..) >> rng.u32(..64) };
+                // SAFETY: inside the vector.
+                unsafe { base.add(rng.usize(..words)).write(word) };
+                ring.start(rng.u8(..8)).store(rng.u32(..1 << 16), Relaxed);
+                let head = Head(rng.u64(..1 << 17) | rng.u64(..8) << 32);
+                if let Ok(Some(record)) = ring.peek(head, rng.u32(..1 << 17)) {
+                    let offset = record.body.addr().get() - base.addr().get();
+                    assert!(offset + record.size() <= words * 8);
+                    found += 1;
+                }
+            }
+            assert!(found > 100);
+        });
+    }
+}

@@ -1,0 +1,131 @@
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+/// Decides whether to yield in a loop before sleeping.
+///
+/// Waking an idle core costs more than a whole round trip, so a short spin pays while traffic is
+/// dense. It backs off when the waits are longer than the limit. It also backs off when an
+/// unrelated busy process takes a whole time slice for a yield, since a sleeper would preempt that.
+#[derive(Debug)]
+pub struct Spinner {
+    /// Spins that have failed lately.
+    misses: AtomicU32,
+    /// Waits left to sleep through before the next try.
+    skip: AtomicU32,
+    origin: Instant,
+    /// Nanoseconds after `origin` at which the time lost to long yields is made up for.
+    repaid_at: AtomicU64,
+}
+
+impl Default for Spinner {
+    fn default() -> Self {
+        Self { misses: 0.into(), skip: 0.into(), origin: Instant::now(), repaid_at: 0.into() }
+    }
+}
+
+impl Spinner {
+    /// Misses that are forgiven: dense traffic has its pauses too.
+    const GRACE: u32 = 3;
+    /// At worst, one wait in 2^8 spins.
+    const MAX_SHIFT: u32 = 8;
+    /// The other stages of a stream give the core back sooner than this.
+    const LONG_YIELD: Duration = Duration::from_millis(1);
+    /// Long yields may take one part in this many of the time,
+    const LOSS: u32 = 20;
+    /// beyond this much at once.
+    const TOLERATED: Duration = Duration::from_millis(10);
+
+    /// How long the next wait may spin. Follow anything but zero with [`Spinner::record`].
+    pub fn budget(&self, limit: Duration, now: Instant) -> Duration {
+        match self.skip.load(Relaxed) {
+            0 if self.may_yield(now) => limit,
+            left => {
+                self.skip.store(left.saturating_sub(1), Relaxed);
+                Duration::ZERO
+            }
+        }
+    }
+
+    /// Notes whether a spin saw its event.
+    pub fn record(&self, hit: bool) {
+        let before = self.misses.load(Relaxed);
+        if hit {
+            self.misses.store(before.saturating_sub(1), Relaxed);
+        } else {
+            let misses = (before + 2).min(2 * (Self::GRACE + Self::MAX_SHIFT));
+            self.misses.store(misses, Relaxed);
+            self.skip.store((1 << (misses / 2).saturating_sub(Self::GRACE)) - 1, Relaxed);
+        }
+    }
+
+    /// Whether the next wait would spin.
+    #[inline]
+    pub fn pays(&self, now: Instant) -> bool {
+        self.skip.load(Relaxed) == 0 && self.may_yield(now)
+    }
+
+    /// Whether yields have lately given the core back in good time.
+    #[inline]
+    pub fn may_yield(&self, now: Instant) -> bool {
+        self.repaid_at.load(Relaxed) <= self.clock(now + Self::TOLERATED * Self::LOSS)
+    }
+
+    /// Yields once, and returns the time afterwards.
+    #[inline]
+    pub fn yield_core(&self, now: Instant) -> Instant {
+        rustix::thread::sched_yield();
+        let back = Instant::now();
+        self.note_yield(now, back);
+        back
+    }
+
+    #[inline]
+    fn note_yield(&self, start: Instant, back: Instant) {
+        if back - start > Self::LONG_YIELD {
+            // A process that was stopped has not met a busy neighbour for all that time.
+            let debt = (back - start).min(Self::TOLERATED) * Self::LOSS;
+            let from = self.repaid_at.load(Relaxed).max(self.clock(back));
+            self.repaid_at.store(from + debt.as_nanos() as u64, Relaxed);
+        }
+    }
+
+    #[inline]
+    fn clock(&self, at: Instant) -> u64 {
+        (at - self.origin).as_nanos() as u64
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LIMIT: Duration = Duration::from_micros(50);
+
+    fn spins(spinner: &Spinner, waits: usize, hit: bool) -> usize {
+        let spun = |_: &usize| !spinner.budget(LIMIT, spinner.origin).is_zero();
+        (0..waits).filter(spun).inspect(|_| spinner.record(hit)).count()
+    }
+
+    #[test]
+    fn backs_off_under_sparse_traffic_and_returns_under_dense() {
+        let spinner = Spinner::default();
+        assert!(spins(&spinner, 10_000, false) < 60);
+        assert!(spins(&spinner, 10_000, true) > 9_700);
+    }
+
+    #[test]
+    fn loses_little_time_to_a_busy_neighbour_and_returns_when_it_has_gone() {
+        let (spinner, slice) = (Spinner::default(), Duration::from_millis(3));
+        let (mut now, mut lost) = (spinner.origin, Duration::ZERO);
+        while now < spinner.origin + Duration::from_secs(10) {
+            if !spinner.budget(LIMIT, now).is_zero() {
+                spinner.note_yield(now, now + slice);
+                spinner.record(true);
+                (now, lost) = (now + slice, lost + slice);
+            }
+            now += LIMIT;
+        }
+        assert!((400..600).contains(&lost.as_millis()), "{lost:?}");
+        assert_eq!(spinner.budget(LIMIT, now + slice * Spinner::LOSS), LIMIT);
+    }
+}
