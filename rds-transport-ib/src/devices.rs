@@ -1,0 +1,287 @@
+//! The host's RDMA devices, as they come and go.
+
+use std::fs;
+use std::ops::Deref;
+use std::os::unix::fs::DirEntryExt;
+use std::rc::Rc;
+use std::sync::{Mutex, PoisonError};
+
+use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
+use rds_proto::TransportKind;
+
+use crate::framing::buffer_len;
+use crate::settings::{Settings, SettingsError, memory_limit};
+use crate::verbs::cm::CmId;
+use crate::verbs::completion::{CompletionQueue, Seats};
+use crate::verbs::device::{Context, ContextKey, Domain, Limits};
+use crate::verbs::memory::Pool;
+use crate::verbs::queue_pair::QueuePair;
+use crate::verbs::{self, Libraries};
+
+/// Entries in a device's first completion queue. Each further one is twice as large, so that
+/// polling visits few however many links there are.
+const FIRST_QUEUE: u32 = 2047;
+const SYSFS: &str = "/sys/class/infiniband_verbs";
+
+/// What a descriptor in the transport's epoll set is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Source {
+    Cm,
+    Dials,
+    Notifications,
+    AsyncEvents,
+}
+
+impl Source {
+    pub fn interest(self) -> EpollEvent {
+        EpollEvent::new(EpollFlags::EPOLLIN, self as u64)
+    }
+
+    pub fn is_in(self, ready: &[EpollEvent]) -> bool {
+        ready.iter().any(|event| event.data() == self as u64)
+    }
+}
+
+/// A device of the transport's own kind, ready for links.
+pub struct Device {
+    pub queues: Vec<Rc<CompletionQueue>>,
+    pub domain: Rc<Domain>,
+    limits: Limits,
+    epoll: Rc<Epoll>,
+}
+
+/// A new queue pair, and the settings that it really has.
+pub struct Built {
+    pub queue_pair: QueuePair,
+    pub settings: Settings,
+    pub limited_by: Option<String>,
+}
+
+impl Device {
+    fn open(context: &Context, epoll: &Rc<Epoll>) -> verbs::Result<Self> {
+        let (limits, domain) = (context.limits()?, Domain::open(context)?);
+        let queues = vec![CompletionQueue::new(&domain, FIRST_QUEUE.min(limits.completions))?];
+        let device = Self { queues, domain, limits, epoll: epoll.clone() };
+        epoll
+            .add(device.domain.notifications(), Source::Notifications.interest())
+            .and_then(|()| epoll.add(context.events(), Source::AsyncEvents.interest()))
+            .map_err(|errno| verbs::Error::new("epoll_ctl", errno as i32))?;
+        Ok(device)
+    }
+
+    pub fn context(&self) -> &Context {
+        &self.domain.context
+    }
+
+    fn pool(&self, settings: Settings) -> verbs::Result<Pool> {
+        Pool::new(&self.domain, settings.slots(), buffer_len(settings.fragment_size))
+    }
+
+    /// Whether a link could have exactly these settings now.
+    pub fn check(&self, settings: Settings) -> Result<(), SettingsError> {
+        if let (_, Some(limit)) = settings.within(&self.context().name, self.limits) {
+            return Err(settings.refuse(limit));
+        }
+        self.pool(settings).map(drop).map_err(|error| settings.refuse(no_memory(settings, &error)))
+    }
+
+    /// Makes a queue pair for `id`, as near to `wanted` as the device and locked memory allow.
+    pub fn build(&mut self, id: &Rc<CmId>, token: u64, wanted: Settings) -> Result<Built, String> {
+        let (mut settings, mut limited_by) = wanted.within(&self.context().name, self.limits);
+        let pool = loop {
+            match (self.pool(settings), settings.halved()) {
+                (Ok(pool), _) => break pool,
+                (Err(error), Some(less)) if error.errno() == libc::ENOMEM => {
+                    (settings, limited_by) = (less, Some(memory_limit()));
+                }
+                (Err(error), _) => return Err(no_memory(settings, &error)),
+            }
+        };
+        let queue_pair = self
+            .seats(settings.slots())
+            .and_then(|seats| QueuePair::new(id, token, settings.depths(), pool, seats))
+            .map_err(|error| format!("{error}, on {}", self.context().name))?;
+        Ok(Built { queue_pair, settings, limited_by })
+    }
+
+    fn seats(&mut self, count: u32) -> verbs::Result<Seats> {
+        if let Some(seats) = self.queues.iter().find_map(|queue| queue.reserve(count)) {
+            return Ok(seats);
+        }
+        let largest = self.queues.iter().map(|queue| queue.capacity).max();
+        let capacity = largest.map_or(FIRST_QUEUE, |largest| largest.saturating_mul(2) | 1);
+        let capacity = capacity.max(count).min(self.limits.completions);
+        let queue = CompletionQueue::new(&self.domain, capacity)?;
+        self.queues.push(queue.clone());
+        queue.reserve(count).ok_or(verbs::Error::new("ibv_create_cq", libc::ENOSPC))
+    }
+
+    /// Gives back the completion queues that a crowd of links has left behind.
+    pub fn trim(&mut self) {
+        while matches!(&self.queues[..], [_, .., last] if last.is_unused()) {
+            self.queues.pop();
+        }
+    }
+}
+
+fn no_memory(settings: Settings, error: &verbs::Error) -> String {
+    let size = settings.locked_bytes() / 1024;
+    let cause = match error.errno() {
+        libc::ENOMEM | libc::EPERM => memory_limit(),
+        _ => "the device refused".to_owned(),
+    };
+    format!("cannot register {size} KiB for a link, as {cause}; {error}")
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        _ = self.epoll.delete(self.domain.notifications());
+        _ = self.epoll.delete(self.context().events());
+    }
+}
+
+/// A transport's interest in a device. The process has one context for each, so only the last
+/// transport that is done with it may let go of it.
+struct Claim(Context);
+
+static CLAIMS: Mutex<Vec<ContextKey>> = Mutex::new(Vec::new());
+
+impl Claim {
+    fn new(context: Context) -> Self {
+        CLAIMS.lock().unwrap_or_else(PoisonError::into_inner).push(context.key());
+        Self(context)
+    }
+}
+
+impl Deref for Claim {
+    type Target = Context;
+
+    fn deref(&self) -> &Context {
+        &self.0
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        let mut claims = CLAIMS.lock().unwrap_or_else(PoisonError::into_inner);
+        claims.iter().position(|&key| key == self.key()).map(|index| claims.swap_remove(index));
+        if !claims.contains(&self.key()) && self.is_gone() {
+            self.let_go();
+        }
+    }
+}
+
+/// Every device that librdmacm has open, of any kind, because each has to be let go of.
+pub struct Devices {
+    lib: Libraries,
+    kind: TransportKind,
+    epoll: Rc<Epoll>,
+    pub open: Vec<Device>,
+    known: Vec<Claim>,
+    /// What sysfs showed at the last scan that found all that it showed.
+    listing: Vec<u64>,
+    /// Why the last scan or opening failed.
+    trouble: Option<verbs::Error>,
+}
+
+impl Devices {
+    pub fn new(lib: Libraries, kind: TransportKind, epoll: Rc<Epoll>) -> Self {
+        let (open, known, listing) = Default::default();
+        Self { lib, kind, epoll, open, known, listing, trouble: None }
+    }
+
+    /// Whether sysfs has changed, which is much cheaper to learn than a scan.
+    pub fn may_have_changed(&self) -> bool {
+        self.listing != listing()
+    }
+
+    /// Opens new devices, and returns their names.
+    pub fn scan(&mut self) -> Vec<String> {
+        let listing = listing();
+        self.trouble = None;
+        let found = Context::all(self.lib).map_err(|error| self.trouble = Some(error));
+        let mut added = Vec::new();
+        for context in found.unwrap_or_default() {
+            let key = context.key();
+            if context.kind == Some(self.kind) && self.get(key).is_none() {
+                match Device::open(&context, &self.epoll) {
+                    Ok(device) => {
+                        self.open.push(device);
+                        added.push(context.name.clone());
+                    }
+                    Err(error) => self.trouble = Some(error),
+                }
+            }
+            if self.known.iter().all(|known| known.key() != key) {
+                self.known.push(Claim::new(context));
+            }
+        }
+        if self.trouble.is_none() || listing.is_empty() {
+            self.listing = listing;
+        }
+        added
+    }
+
+    pub fn gone(&self) -> Vec<ContextKey> {
+        self.known.iter().filter(|context| context.is_gone()).map(|gone| gone.key()).collect()
+    }
+
+    /// Closes a device that has no links or listeners left, and returns its name if it was open.
+    pub fn close(&mut self, key: ContextKey) -> Option<String> {
+        let name = self.get(key).map(|device| device.context().name.clone());
+        self.open.retain(|device| device.context().key() != key);
+        // The CM can tell of a removal before sysfs does. Then the claim stays for a later tick.
+        self.known.retain(|claim| claim.key() != key || !claim.is_gone());
+        name
+    }
+
+    pub fn get(&mut self, key: ContextKey) -> Option<&mut Device> {
+        self.open.iter_mut().find(|device| device.context().key() == key)
+    }
+
+    pub fn knows(&self, key: ContextKey) -> bool {
+        self.known.iter().any(|context| context.key() == key)
+    }
+
+    /// Why no link can be made through `key`, or through no device at all.
+    pub fn explain(&self, key: Option<ContextKey>) -> String {
+        let describe = |context: &Claim| format!("{} ({})", context.name, family(context.kind));
+        let wanted = family(Some(self.kind));
+        match (self.known.iter().find(|context| Some(context.key()) == key), &self.trouble) {
+            (Some(context), _) if context.kind != Some(self.kind) => {
+                format!(
+                    "it is on {}, and transport {} needs {wanted}",
+                    describe(context),
+                    self.kind
+                )
+            }
+            (_, Some(error)) if !matches!(error.errno(), libc::ENODEV | libc::ENOSYS) => {
+                format!("an {wanted} device cannot be opened; {error}")
+            }
+            _ if self.known.is_empty() => format!(
+                "this host has no {wanted} device; check `rdma link`, the ib_uverbs and rdma_ucm \
+                 modules, and the ibverbs-providers package"
+            ),
+            _ => {
+                let all: Vec<_> = self.known.iter().map(describe).collect();
+                format!("no {wanted} device has that address; this host has {}", all.join(", "))
+            }
+        }
+    }
+}
+
+fn family(kind: Option<TransportKind>) -> &'static str {
+    match kind {
+        Some(TransportKind::Ib) => "InfiniBand or RoCE",
+        Some(TransportKind::Iwarp) => "iWARP",
+        _ => "unsupported",
+    }
+}
+
+/// The inode of each device's entry, which is new when a device returns under its old name.
+fn listing() -> Vec<u64> {
+    let entries = fs::read_dir(SYSFS).into_iter().flatten().flatten();
+    let devices =
+        entries.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"uverbs"));
+    devices.map(|entry| entry.ino()).collect()
+}

@@ -1,0 +1,258 @@
+//! RDS over TCP: a [`Transport`] on nonblocking sockets and one epoll descriptor.
+//!
+//! It keeps no bytes of its own. A read, a write or a poll is one system call and allocates
+//! nothing.
+
+mod link;
+mod listener;
+mod socket;
+
+use std::io::{self, IoSlice};
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::socket::{setsockopt, sockopt::IpBindAddressNoPort};
+use rds_proto::transport::{Event, LinkId, LinkInfo, ListenError, Transport};
+use rds_proto::{ConnKey, DropReason, Failure, Time};
+use slab::Slab;
+use socket2::Socket;
+
+use link::{Link, Phase, connect_failure};
+use listener::{BACKLOG, Listener};
+
+const EVENTS_PER_POLL: usize = 1024;
+const ACCEPTS_PER_POLL: usize = 32;
+/// A link's id is a serial number above its slot in the slab. It is also its epoll token.
+const SLOT_BITS: u32 = 22;
+/// A listener's epoll token is this bit and its descriptor.
+const LISTENER: u64 = 1 << 63;
+
+/// Every TCP listener and link of one daemon.
+pub struct TcpTransport {
+    port: u16,
+    epoll: Epoll,
+    ready: Box<[EpollEvent]>,
+    /// The last poll filled `ready`, so epoll may hold more without signalling again.
+    overflowed: bool,
+    listeners: Vec<Listener>,
+    links: Slab<Link>,
+    serial: u64,
+    /// Events that arose outside `poll`.
+    queued: Vec<Event>,
+}
+
+impl TcpTransport {
+    /// A transport that listens on, and dials, this TCP port.
+    pub fn new(port: u16) -> io::Result<Self> {
+        Ok(Self {
+            port,
+            epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
+            ready: vec![EpollEvent::empty(); EVENTS_PER_POLL].into(),
+            overflowed: false,
+            listeners: Vec::new(),
+            links: Slab::new(),
+            serial: 0,
+            queued: Vec::new(),
+        })
+    }
+
+    fn insert(&mut self, socket: Socket, remote: SocketAddr, phase: Phase) -> LinkId {
+        let entry = self.links.vacant_entry();
+        self.serial += 1;
+        let id = LinkId(self.serial << SLOT_BITS | entry.key() as u64);
+        entry.insert(Link::new(id, socket, remote, phase));
+        id
+    }
+
+    fn link(&self, id: LinkId) -> Option<&Link> {
+        self.links.get(slot(id)).filter(|link| link.id == id)
+    }
+
+    /// Adding a socket also reports what is already waiting on it.
+    fn watch(&self, id: LinkId) -> nix::Result<()> {
+        let flags = EpollFlags::EPOLLIN
+            | EpollFlags::EPOLLOUT
+            | EpollFlags::EPOLLPRI
+            | EpollFlags::EPOLLRDHUP
+            | EpollFlags::EPOLLET;
+        self.epoll.add(&self.links[slot(id)].socket, EpollEvent::new(flags, id.0))
+    }
+
+    fn dial(&self, local: IpAddr, remote: SocketAddr) -> Result<Socket, Failure> {
+        let bind = || -> io::Result<Socket> {
+            let socket = socket::open(remote)?;
+            // The port is then chosen by `connect`, and can be shared between peers.
+            setsockopt(&socket, IpBindAddressNoPort, &true)?;
+            socket.bind(&SocketAddr::new(local, 0).into())?;
+            Ok(socket)
+        };
+        let socket = bind().map_err(|error| {
+            DropReason::ConnConnectFail.with(format_args!("open a socket on {local}: {error}"))
+        })?;
+        match socket.connect(&remote.into()) {
+            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => {
+                Err(connect_failure(remote, &error))
+            }
+            _ => Ok(socket),
+        }
+    }
+
+    /// Turns up to `limit` of a listener's waiting requests into links.
+    fn offer(&mut self, index: usize, limit: usize) -> io::Result<()> {
+        for _ in 0..limit {
+            if let Some((socket, key, port)) = self.listeners[index].take()? {
+                let link = self.insert(socket, SocketAddr::new(key.remote, port), Phase::Offered);
+                self.queued.push(Event::Incoming { link, key });
+            } else if !self.listeners[index].ready {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn poll_listeners(&mut self, now: Time) {
+        for index in 0..self.listeners.len() {
+            if self.listeners[index].is_due(now)
+                && let Err(error) = self.offer(index, ACCEPTS_PER_POLL)
+                && self.listeners[index].back_off(now)
+            {
+                self.queued.push(Event::ListenerFailed {
+                    local: self.listeners[index].local,
+                    remote: None,
+                    failure: DropReason::ConnConnectFail.with(format_args!("accept: {error}")),
+                });
+            }
+        }
+    }
+}
+
+fn slot(id: LinkId) -> usize {
+    (id.0 & ((1 << SLOT_BITS) - 1)) as usize
+}
+
+fn find(links: &mut Slab<Link>, id: LinkId) -> Option<&mut Link> {
+    links.get_mut(slot(id)).filter(|link| link.id == id)
+}
+
+fn token(listener: &Listener) -> u64 {
+    LISTENER | listener.socket.as_raw_fd() as u64
+}
+
+fn concerns(event: &Event, id: LinkId) -> bool {
+    matches!(event,
+        Event::Incoming { link, .. }
+        | Event::Established { link, .. }
+        | Event::Readable(link)
+        | Event::Writable(link)
+        | Event::Failed { link, .. } if *link == id)
+}
+
+impl Transport for TcpTransport {
+    fn listen(&mut self, local: IpAddr) -> Result<(), ListenError> {
+        if self.listeners.iter().any(|listener| listener.local == local) {
+            return Ok(());
+        }
+        let listener = Listener::bind(SocketAddr::new(local, self.port))?;
+        let interest = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, token(&listener));
+        self.epoll
+            .add(&listener.socket, interest)
+            .map_err(|error| ListenError::Fatal(format!("cannot watch {local}: {error}")))?;
+        self.listeners.push(listener);
+        Ok(())
+    }
+
+    /// Requests that TCP has completed may hold acknowledged bytes, so the next poll offers them.
+    fn unlisten(&mut self, local: IpAddr) {
+        let Some(index) = self.listeners.iter().position(|l| l.local == local) else { return };
+        // If either step fails, closing resets the requests, and there is nothing else to try.
+        let _ = socket::drop_all_packets(&self.listeners[index].socket);
+        let _ = self.offer(index, BACKLOG + 1);
+        self.listeners.swap_remove(index);
+    }
+
+    fn connect(&mut self, key: ConnKey) -> Result<LinkId, Failure> {
+        let remote = SocketAddr::new(key.remote, self.port);
+        let socket = self.dial(key.local, remote)?;
+        let id = self.insert(socket, remote, Phase::Dialling);
+        self.watch(id).map(|()| id).map_err(|errno| {
+            self.close(id);
+            connect_failure(remote, &errno.into())
+        })
+    }
+
+    fn accept(&mut self, id: LinkId) -> Result<(), Failure> {
+        if self.link(id).is_some_and(|link| link.phase == Phase::Offered) {
+            self.watch(id).map_err(|errno| {
+                DropReason::ConnConnectFail.with(format_args!("accept: {errno}"))
+            })?;
+            self.links[slot(id)].establish(&mut self.queued);
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, id: LinkId, bytes: &[IoSlice<'_>]) -> Result<usize, Failure> {
+        find(&mut self.links, id).map_or(Ok(0), |link| link.write(bytes, &mut self.queued))
+    }
+
+    fn read(&mut self, id: LinkId, into: &mut [u8]) -> Result<usize, Failure> {
+        find(&mut self.links, id).map_or(Ok(0), |link| link.read(into, &mut self.queued))
+    }
+
+    fn in_flight(&self, id: LinkId) -> Option<usize> {
+        self.link(id)?.in_flight()
+    }
+
+    fn half_close(&mut self, id: LinkId) {
+        if let Some(link) = find(&mut self.links, id) {
+            link.half_close();
+        }
+    }
+
+    fn seal(&mut self, id: LinkId) {
+        if let Some(link) = find(&mut self.links, id) {
+            link.seal();
+        }
+    }
+
+    fn close(&mut self, id: LinkId) {
+        if self.link(id).is_some() {
+            self.links.remove(slot(id));
+            self.queued.retain(|event| !concerns(event, id));
+        }
+    }
+
+    fn info(&self, id: LinkId) -> Option<LinkInfo> {
+        self.link(id)?.info()
+    }
+
+    fn poll(&mut self, now: Time, events: &mut Vec<Event>) {
+        // With no timeout and a descriptor of our own, it has no way to fail.
+        let count = self.epoll.wait(&mut self.ready, EpollTimeout::ZERO).unwrap_or(0);
+        self.overflowed = count == self.ready.len();
+        for ready in &self.ready[..count] {
+            if let Some(link) = find(&mut self.links, LinkId(ready.data())) {
+                link.handle(ready.events(), &mut self.queued);
+            } else if let Some(listener) =
+                self.listeners.iter_mut().find(|listener| token(listener) == ready.data())
+            {
+                listener.ready = true;
+            }
+        }
+        self.poll_listeners(now);
+        events.append(&mut self.queued);
+    }
+
+    fn prepare_to_sleep(&mut self) -> bool {
+        let accepting = self.listeners.iter().any(|l| l.ready && l.retry_at.is_none());
+        self.queued.is_empty() && !self.overflowed && !accepting
+    }
+
+    fn deadline(&self) -> Option<Time> {
+        self.listeners.iter().filter_map(|listener| listener.retry_at).min()
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.epoll.0.as_fd()
+    }
+}
