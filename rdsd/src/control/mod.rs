@@ -1,0 +1,118 @@
+//! The daemon's Unix socket.
+
+mod listener;
+mod plain;
+mod requests;
+mod stream;
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::fs::File;
+use std::rc::Rc;
+use std::time::Duration;
+
+pub use listener::{Listener, default_path, prepare_folder};
+use rds_ipc::control::{Refusal, RefusalCode, Reply};
+use stream::Stream;
+use tokio::net::{UnixListener, UnixStream};
+
+use crate::engine::{Credentials, Handle};
+use crate::events::Hub;
+use crate::live::Live;
+
+/// What a client's requests act on.
+#[derive(Clone)]
+pub struct Services {
+    /// The sockets and connections.
+    pub engine: Handle,
+    /// The events.
+    pub hub: Hub,
+    /// The configuration.
+    pub live: Rc<Live>,
+}
+
+/// Control connections, by user.
+type Census = Rc<RefCell<HashMap<u32, u32>>>;
+
+/// One connection's place in the census.
+struct Seat(Census, u32);
+
+impl Seat {
+    fn take(census: &Census, uid: u32, limit: u32) -> Result<Self, Refusal> {
+        let mut users = census.borrow_mut();
+        let count = users.entry(uid).or_default();
+        if *count >= limit {
+            return Err(RefusalCode::Limit.because(format_args!(
+                "user {uid} has reached limits.clients_per_user ({limit})"
+            )));
+        }
+        *count += 1;
+        Ok(Self(census.clone(), uid))
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        let mut users = self.0.borrow_mut();
+        users.entry(self.1).and_modify(|count| *count -= 1);
+        users.retain(|_, count| *count > 0);
+    }
+}
+
+/// Serves clients for as long as it is polled, each in a local task.
+pub async fn serve(listener: UnixListener, services: Services) -> std::convert::Infallible {
+    let census = Census::default();
+    // Given up when descriptors run out, so that a client gets a reason instead of a wait.
+    let mut reserve = File::open("/dev/null").ok();
+    loop {
+        let (accepted, shortage) = match listener.accept().await {
+            Ok((stream, _)) => (Some(stream), None),
+            Err(error) => {
+                drop(reserve.take());
+                let retry = tokio::time::timeout(Duration::from_millis(1), listener.accept()).await;
+                (retry.ok().and_then(Result::ok).map(|(stream, _)| stream), Some(error))
+            }
+        };
+        match accepted {
+            Some(stream) => admit(stream, shortage.as_ref(), &census, &services),
+            None => tokio::time::sleep(Duration::from_millis(10)).await,
+        }
+        reserve = reserve.or_else(|| File::open("/dev/null").ok());
+    }
+}
+
+fn admit(
+    stream: UnixStream,
+    shortage: Option<&std::io::Error>,
+    census: &Census,
+    services: &Services,
+) {
+    let Ok(peer) = stream.peer_cred() else { return };
+    let client = Credentials { uid: peer.uid(), pid: peer.pid().unwrap_or(0) as u32 };
+    let stream = Stream::new(stream);
+    let seat = match shortage {
+        Some(error) => {
+            Err(RefusalCode::Resources.because(format_args!("rdsd cannot take a client: {error}")))
+        }
+        None => Seat::take(
+            census,
+            client.uid,
+            services.engine.with(|engine| engine.config().limits.clients_per_user),
+        ),
+    };
+    match seat {
+        Ok(seat) => {
+            let services = services.clone();
+            tokio::task::spawn_local(async move {
+                let _seat = seat;
+                if let Err(error) = requests::serve(stream, client, services).await {
+                    tracing::debug!(pid = client.pid, %error, "a client's connection ended");
+                }
+            });
+        }
+        Err(refusal) => {
+            services.engine.with(|engine| engine.note_refusal(&refusal));
+            stream.turn_away(&Reply::Refused(refusal));
+        }
+    }
+}

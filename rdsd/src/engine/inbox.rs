@@ -1,0 +1,118 @@
+//! Bytes that have been read from a link and not yet dealt with.
+//!
+//! Reads go into large buffers that links borrow from a pool. A link keeps one only while it has
+//! much of a frame in it, so an idle link costs next to nothing.
+
+use rds_proto::wire::{HEADER_LEN, Header, MAX_PAYLOAD};
+
+/// What a read asks for, unless a longer frame has begun.
+const READ_SIZE: usize = 256 << 10;
+/// The longest frame, and the header after it.
+const BUFFER: usize = MAX_PAYLOAD + 2 * HEADER_LEN;
+/// Up to this much is copied out, so that the buffer can go back to the pool.
+const SMALL: usize = 16 << 10;
+const SPARE_BUFFERS: usize = 8;
+
+#[derive(Debug, Default)]
+pub(super) struct Pool {
+    spare: Vec<Vec<u8>>,
+    used: bool,
+    /// The buffers have pages to give back.
+    dirty: bool,
+}
+
+impl Pool {
+    /// Frees the buffers' pages if no large read has needed them since the last call. The buffers
+    /// stay: freed ones would come back from the heap, to be zeroed in full for every heartbeat.
+    pub(super) fn trim(&mut self) {
+        let used = std::mem::take(&mut self.used);
+        if std::mem::replace(&mut self.dirty, used) && !used {
+            self.spare.iter_mut().for_each(|buffer| discard_pages(buffer));
+        }
+    }
+}
+
+#[allow(unsafe_code)]
+fn discard_pages(buffer: &mut [u8]) {
+    let page = rustix::param::page_size();
+    let skip = buffer.as_ptr().align_offset(page).min(buffer.len());
+    let (start, len) = (buffer[skip..].as_mut_ptr(), (buffer.len() - skip) / page * page);
+    // SAFETY: these are whole pages inside the buffer, and they read as zeros afterwards.
+    let _ = unsafe { rustix::mm::madvise(start.cast(), len, rustix::mm::Advice::LinuxDontNeed) };
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Inbox {
+    /// A buffer from the pool, or nothing.
+    buffer: Vec<u8>,
+    start: usize,
+    end: usize,
+    /// What is left over while there is no buffer.
+    small: Vec<u8>,
+}
+
+impl Inbox {
+    #[inline]
+    pub(super) fn bytes(&self) -> &[u8] {
+        if self.buffer.is_empty() { &self.small } else { &self.buffer[self.start..self.end] }
+    }
+
+    #[inline]
+    pub(super) fn consume(&mut self, count: usize) {
+        if self.buffer.is_empty() {
+            self.small.drain(..count);
+        } else {
+            self.start += count;
+        }
+    }
+
+    /// The bytes missing from the first frame's header, and from its payload.
+    pub(super) fn missing(&self) -> (usize, usize) {
+        let bytes = self.bytes();
+        match Header::peek(bytes) {
+            None => (HEADER_LEN - bytes.len(), 0),
+            Some(header) => {
+                (0, (HEADER_LEN + header.len.get() as usize).saturating_sub(bytes.len()))
+            }
+        }
+    }
+
+    /// Where to read to. Call it only while the first frame is incomplete and of a valid length.
+    #[inline]
+    pub(super) fn space(&mut self, pool: &mut Pool) -> &mut [u8] {
+        if self.buffer.is_empty() {
+            self.buffer = pool.spare.pop().unwrap_or_else(|| vec![0; BUFFER]);
+            self.buffer[..self.small.len()].copy_from_slice(&self.small);
+            (self.start, self.end) = (0, self.small.len());
+            self.small.clear();
+        } else if self.start > 0 {
+            self.buffer.copy_within(self.start..self.end, 0);
+            (self.start, self.end) = (0, self.end - self.start);
+        }
+        // Stopping just past a long frame leaves only a header to move afterwards.
+        let limit = (self.end + self.missing().1 + HEADER_LEN).clamp(READ_SIZE, BUFFER);
+        &mut self.buffer[self.end..limit]
+    }
+
+    #[inline]
+    pub(super) fn filled(&mut self, count: usize, pool: &mut Pool) {
+        self.end += count;
+        pool.used |= count > HEADER_LEN;
+    }
+
+    /// Gives the buffer back, unless it holds too much.
+    #[inline]
+    pub(super) fn rest(&mut self, pool: &mut Pool) {
+        if !self.buffer.is_empty() && self.end - self.start <= SMALL {
+            self.small.extend_from_slice(&self.buffer[self.start..self.end]);
+            let buffer = std::mem::take(&mut self.buffer);
+            if pool.spare.len() < SPARE_BUFFERS {
+                pool.spare.push(buffer);
+            }
+        }
+    }
+
+    pub(super) fn trim(&mut self) {
+        self.small.shrink_to_fit();
+    }
+}

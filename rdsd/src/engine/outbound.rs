@@ -1,0 +1,243 @@
+//! From a socket's send ring into the logs of its connections.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::atomic::Ordering::Relaxed;
+
+use rds_ipc::control::RefusalCode;
+use rds_ipc::shm::record::Outgoing;
+use rds_ipc::shm::{self, ClientPage, Head, MAX_DESTINATIONS, QueueFile, QueuePage};
+use rds_proto::connection::Peer;
+use rds_proto::wire::{Header, MAX_PAYLOAD, flag};
+use zerocopy::{FromZeros, IntoBytes};
+
+use super::Engine;
+use super::discard::Filter;
+use super::socket::DAMAGED;
+use crate::state::Origin;
+
+/// Ring bytes taken from one socket in one turn, so that the stages of a stream overlap.
+const BUDGET: u32 = 256 << 10;
+/// More for each further connection, or a socket with many peers would make only tiny writes.
+const BUDGET_PER_CONNECTION: u32 = 64 << 10;
+const PREFIX: usize = size_of::<Outgoing>();
+/// With this many messages outstanding to one address, a socket is not waiting for answers.
+const STREAM: u64 = 2;
+
+/// The state of one [`Engine::drain`].
+struct Drain {
+    source: SocketAddr,
+    head: Head,
+    /// The ring's tail at first.
+    start: u32,
+    filtering: bool,
+    /// The socket may add nothing more to logs.
+    broke: bool,
+    streaming: bool,
+}
+
+/// Why [`Engine::copy_messages`] stopped.
+enum Stop {
+    /// The ring is empty, or the budget or the journal is used up.
+    Done,
+    /// The next message needs a route, or must be looked at for a filter.
+    Special {
+        slot: u16,
+        port: u16,
+        len: usize,
+        next: u32,
+    },
+    NoRoom,
+    Fault(&'static str),
+}
+
+impl Engine {
+    /// Moves a socket's messages into logs. With a filter it takes all that are there and discards
+    /// those that match. Returns what is wrong with the client's memory, if anything is.
+    pub(super) fn drain(&mut self, index: usize, filter: Option<Filter>) -> Option<&'static str> {
+        let socket = &self.sockets[index];
+        if !socket.has_unsent() {
+            return (!socket.client.is_intact()).then_some(DAMAGED);
+        }
+        let Some(source) = socket.address else { return Some("it sent before it was bound") };
+        let (head, uid, taken) = (socket.send_head(), socket.uid, socket.taken);
+        let start = socket.send_tail;
+        let limit =
+            shm::total_send_limit(self.config.limits.max_buffer.into()) + 2 * MAX_PAYLOAD as u64;
+        // A socket with nothing outstanding can always send, so a full account cannot wedge it.
+        let broke =
+            socket.outstanding() > limit || (socket.outstanding() > 0 && self.is_over_memory(uid));
+        let filtering = filter.is_some();
+        let mut drain = Drain { source, head, start, filtering, broke, streaming: false };
+        let mut vetted = None;
+        let stop = loop {
+            let stop = match self.copy_messages(index, &mut drain, vetted.take()) {
+                Stop::Special { slot, port, len, next } => {
+                    self.vet(index, source, (slot, port, len, next), filter)
+                }
+                stop => Err(stop),
+            };
+            match stop {
+                Ok(at) => vetted = at,
+                Err(stop) => break stop,
+            }
+            self.commit_if_full();
+        };
+        self.gather_after_drain(index, drain.streaming);
+        let socket = &mut self.sockets[index];
+        // Only a ring that cannot grow refuses for want of space.
+        socket.made_room |= head.order() >= ClientPage::MAX_ORDER;
+        let (added, intact) = (socket.taken.wrapping_sub(taken), socket.client.is_intact());
+        self.account(uid, 0, added);
+        self.commit();
+        match stop {
+            _ if !intact => return Some(DAMAGED),
+            Stop::Fault(fault) => return Some(fault),
+            Stop::NoRoom => self.stall(index),
+            Stop::Done | Stop::Special { .. } => {}
+        }
+        None
+    }
+
+    /// The inner loop. `vetted` is the position of a message that has been through [`Self::vet`].
+    #[inline]
+    fn copy_messages(&mut self, index: usize, drain: &mut Drain, vetted: Option<u32>) -> Stop {
+        let Drain { source, head, start, filtering, broke, .. } = *drain;
+        let Self { sockets, conns, batch, pending, counters, .. } = self;
+        let socket = &mut sockets[index];
+        batch.sockets.add(index);
+        let (ring, client) = (socket.client.ring(), &**socket.client);
+        let report = client.report_undelivered.load(Relaxed) != 0;
+        let hurry = socket.page.send_buffer.load(Relaxed) / 4;
+        loop {
+            let budget = BUDGET + BUDGET_PER_CONNECTION * batch.conns.len() as u32;
+            if !filtering && (socket.send_tail.wrapping_sub(start) >= budget || batch.is_full()) {
+                return Stop::Done;
+            }
+            let record = match ring.peek(head, socket.send_tail) {
+                Ok(Some(record)) => record,
+                Ok(None) => return Stop::Done,
+                Err(corrupt) => return Stop::Fault(corrupt.0),
+            };
+            let Some(len) = record.size().checked_sub(PREFIX).filter(|&len| len <= MAX_PAYLOAD)
+            else {
+                return Stop::Fault("a message's size is out of range");
+            };
+            let mut prefix = Outgoing::new_zeroed();
+            record.copy_to(0, prefix.as_mut_bytes());
+            let (slot, port) = (prefix.slot.get(), prefix.port.get());
+            let Some(destination) = client.destinations.get(usize::from(slot)) else {
+                return Stop::Fault("a message's destination is out of range");
+            };
+            let checked = vetted == Some(socket.send_tail);
+            let entry = socket.slots.get_mut(usize::from(slot)).filter(|_| checked || !filtering);
+            let current =
+                |&(address, _): &(u128, usize)| checked || address == destination.address.bits();
+            let Some((target, entry)) = entry.and_then(|e| Some((e.route.filter(current)?.1, e)))
+            else {
+                return Stop::Special { slot, port, len, next: record.next };
+            };
+
+            let conn = &mut conns[target];
+            let mut header = Header::new(source.port(), port, len as u32);
+            header.sequence = conn.protocol.durable().next_tx.into();
+            if report && conn.protocol.durable().peer == Peer::Rdsd {
+                header.flags = flag::REPORT;
+            }
+            let origin = Origin { socket: socket.number, slot, port, report };
+            let charge = shm::charge(len);
+            let urgent = entry.outstanding + charge >= hurry;
+            let Some(payload) =
+                (!broke).then(|| conn.log.append(origin, &header, urgent)).flatten()
+            else {
+                return Stop::NoRoom;
+            };
+            record.copy_to(PREFIX, payload);
+            if batch.conns.add(target) && !conn.writer.held {
+                pending.add(target);
+            }
+            if !socket.client.is_intact() {
+                // The file was cut from under the copy, which is now partly zeros.
+                conn.log.retract(len);
+                return Stop::Fault(DAMAGED);
+            }
+            conn.protocol.take_sequences(1);
+            conn.sent.add(len);
+            counters.send_messages += 1;
+            counters.send_bytes += len as u64;
+            drain.streaming |= entry.outstanding >= STREAM * charge;
+            entry.outstanding += charge;
+            socket.taken = socket.taken.wrapping_add(charge);
+            socket.send_tail = record.next;
+        }
+    }
+
+    /// Finds the next message's connection and returns its position, or discards it.
+    #[cold]
+    fn vet(
+        &mut self,
+        index: usize,
+        source: SocketAddr,
+        (slot, port, len, next): (u16, u16, usize, u32),
+        filter: Option<Filter>,
+    ) -> Result<Option<u32>, Stop> {
+        let socket = &mut self.sockets[index];
+        let bits = socket.client.destinations[usize::from(slot) % MAX_DESTINATIONS].address.bits();
+        let to = SocketAddr::new(shm::address::from_bytes(bits.to_ne_bytes()), port);
+        let tos = socket.client.tos.load(Relaxed) as u8;
+        socket.slot(slot.into()).ok_or(Stop::NoRoom)?;
+        if let Some(filter) = filter.filter(|filter| filter.matches(to)) {
+            *filter.why.counter(&mut self.counters) += 1;
+        } else {
+            match self.route(source.ip(), to.ip(), tos) {
+                Ok(conn) => {
+                    let socket = &mut self.sockets[index];
+                    socket.slots[usize::from(slot)].route = Some((bits, conn));
+                    return Ok(Some(socket.send_tail));
+                }
+                Err(refusal) if refusal.code == RefusalCode::Unreachable => {
+                    self.unreachable(index, to, &refusal.message);
+                }
+                Err(_) => return Err(Stop::NoRoom),
+            }
+        }
+        let socket = &mut self.sockets[index];
+        socket.send_tail = next;
+        socket.taken = socket.taken.wrapping_add(shm::charge(len));
+        socket.slots[usize::from(slot)].outstanding += shm::charge(len);
+        self.credit(index, slot, shm::charge(len));
+        Ok(None)
+    }
+
+    fn unreachable(&mut self, index: usize, to: SocketAddr, why: &str) {
+        self.counters.send_drop_unreachable += 1;
+        if let Some(suppressed) = self.throttle.admit(self.now) {
+            tracing::warn!(%to, suppressed, "discarded a message: {why}");
+        }
+        self.notify_undelivered(index, to);
+    }
+
+    /// The connection for a socket's messages, made if need be.
+    fn route(
+        &mut self,
+        local: IpAddr,
+        remote: IpAddr,
+        tos: u8,
+    ) -> Result<usize, rds_ipc::control::Refusal> {
+        let key = self.key_for(local, remote, tos)?;
+        let index = self.connection(key)?;
+        self.conns[index].protocol.want(self.now);
+        Ok(index)
+    }
+
+    fn stall(&mut self, index: usize) {
+        self.counters.send_stalls += 1;
+        self.stalled.add(index);
+        self.retry_soon();
+    }
+
+    pub(super) fn retry_stalled(&mut self) {
+        while let Some(index) = self.stalled.pop() {
+            self.watch(index);
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! Hands events to subscribers, none of which can slow the daemon.
+//!
+//! The engine calls [`Hub::publish`], which never waits. Each subscriber's own task runs
+//! [`Subscription::serve`].
+
+mod queue;
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::io::ErrorKind::WouldBlock;
+use std::rc::Rc;
+use std::time::{Duration, SystemTime};
+
+use queue::Queue;
+use rds_ipc::control::{Event, EventKind, Frame};
+use rds_proto::DropReason;
+use slab::Slab;
+use tokio::net::UnixStream;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep_until};
+
+use crate::config;
+
+/// What has passed through a [`Hub`] since the daemon started.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Totals {
+    /// Events that some subscriber had no room for, once for each.
+    pub missed: u64,
+    /// Subscribers closed because not even an overflow notice could be delivered.
+    pub dead_subscribers: u64,
+    /// Drops of connections that were up.
+    pub drops: BTreeMap<DropReason, u64>,
+    /// Failed attempts.
+    pub failed_connects: BTreeMap<DropReason, u64>,
+}
+
+/// Where events meet subscribers. Clones share one hub.
+#[derive(Clone, Default)]
+pub struct Hub(Rc<Shared>);
+
+#[derive(Default)]
+struct Shared {
+    mailboxes: RefCell<Slab<Rc<Mailbox>>>,
+    totals: RefCell<Totals>,
+}
+
+struct Mailbox {
+    queue: RefCell<Queue>,
+    /// Since when an overflow notice has waited without a byte being taken.
+    stuck_since: Cell<Option<Instant>>,
+    changed: Notify,
+}
+
+impl Hub {
+    /// Stamps an event with the time and queues it for every subscriber.
+    pub fn publish(&self, kind: EventKind) {
+        let totals = &mut *self.0.totals.borrow_mut();
+        totals.tally(&kind);
+        let mailboxes = self.0.mailboxes.borrow();
+        if mailboxes.is_empty() {
+            return;
+        }
+        let frame = Rc::from(encode(kind, SystemTime::now()));
+        for (_, mailbox) in mailboxes.iter() {
+            if !mailbox.queue.borrow_mut().push(&frame) {
+                totals.missed += 1;
+                if mailbox.stuck_since.get().is_some() {
+                    continue;
+                }
+                mailbox.stuck_since.set(Some(Instant::now()));
+            }
+            mailbox.changed.notify_one();
+        }
+    }
+
+    /// Starts queueing events. Call it before replying, so that none after the reply is missed.
+    pub fn subscribe(&self, settings: &config::Events) -> Subscription {
+        let mailbox = Rc::new(Mailbox {
+            queue: RefCell::new(Queue::new(settings.queue as usize)),
+            stuck_since: Cell::new(None),
+            changed: Notify::new(),
+        });
+        let slot = self.0.mailboxes.borrow_mut().insert(mailbox.clone());
+        Subscription { hub: self.clone(), slot, mailbox, patience: settings.timeout }
+    }
+
+    /// How many subscribers there are.
+    pub fn subscribers(&self) -> usize {
+        self.0.mailboxes.borrow().len()
+    }
+
+    /// The totals so far.
+    pub fn totals(&self) -> Totals {
+        self.0.totals.borrow().clone()
+    }
+}
+
+impl Totals {
+    fn tally(&mut self, kind: &EventKind) {
+        let (counts, code) = match kind {
+            EventKind::Drop { code, .. } => (&mut self.drops, code),
+            EventKind::ConnectFailed { code, .. } => (&mut self.failed_connects, code),
+            _ => return,
+        };
+        if let Some(reason) = DropReason::from_repr(*code) {
+            *counts.entry(reason).or_default() += 1;
+        }
+    }
+
+    /// The entries for a report's `counters`.
+    pub fn counters(&self) -> [(&'static str, u64); 2] {
+        [("events_missed", self.missed), ("event_subscribers_dead", self.dead_subscribers)]
+    }
+}
+
+fn encode(kind: EventKind, at: SystemTime) -> Vec<u8> {
+    let mut frame = Vec::new();
+    let at = humantime::format_rfc3339_millis(at).to_string();
+    Frame::encode_json(&Event { kind, at }, &mut frame);
+    frame
+}
+
+/// One subscriber's place in a [`Hub`], given up when dropped.
+pub struct Subscription {
+    hub: Hub,
+    slot: usize,
+    mailbox: Rc<Mailbox>,
+    patience: Duration,
+}
+
+impl Subscription {
+    /// Writes events to `stream` until the subscriber hangs up, speaks or is found dead.
+    pub async fn serve(self, stream: &UnixStream) {
+        let Mailbox { queue, stuck_since, changed } = &*self.mailbox;
+        let mut unsent = Vec::new();
+        loop {
+            if unsent.is_empty() {
+                queue.borrow_mut().take_batch(&mut unsent);
+            }
+            let deadline = stuck_since.get().map(|since| since + self.patience);
+            tokio::select! {
+                biased;
+                _ = stream.writable(), if !unsent.is_empty() => match stream.try_write(&unsent) {
+                    Ok(count) => {
+                        unsent.drain(..count);
+                        stuck_since.set(queue.borrow().holds_notice().then(Instant::now));
+                    }
+                    Err(error) if error.kind() == WouldBlock => {}
+                    Err(_) => return,
+                },
+                _ = stream.readable() => {
+                    if !stream.try_read(&mut [0]).is_err_and(|error| error.kind() == WouldBlock) {
+                        return;
+                    }
+                }
+                () = changed.notified() => {}
+                () = sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => {
+                    return self.bury(stream);
+                }
+            }
+        }
+    }
+
+    fn bury(&self, stream: &UnixStream) {
+        self.hub.0.totals.borrow_mut().dead_subscribers += 1;
+        let pid = stream.peer_cred().ok().and_then(|peer| peer.pid());
+        tracing::warn!(pid, "closed an event subscriber that read nothing for {:?}", self.patience);
+    }
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        self.hub.0.mailboxes.borrow_mut().remove(self.slot);
+    }
+}

@@ -1,0 +1,5 @@
+//! The RDS daemon.
+
+fn main() -> std::process::ExitCode {
+    rdsd::main()
+}

@@ -1,0 +1,367 @@
+//! The state folder, and the mapped files in it.
+
+use std::cell::Cell;
+use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::io;
+use std::ops::{Deref, Range};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, bail, ensure};
+use rds_ipc::path;
+use rds_ipc::shm::{Access, Mapping, Page, QueuePage};
+use rustix::net::SocketAddrUnix;
+use strum::{EnumIter, FromRepr, IntoEnumIterator};
+
+use super::sigbus::Guard;
+use super::spare::Spare;
+
+/// A daemon that was just killed takes a moment to let go of its lock.
+const LOCK_PATIENCE: Duration = Duration::from_millis(700);
+/// The name of a file until it is whole.
+const DRAFT: &str = "draft";
+
+/// The kinds of file. The numbers are stored in the journal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, EnumIter, FromRepr)]
+#[repr(u8)]
+pub enum Kind {
+    /// The redo record.
+    Journal = 0,
+    /// The congestion maps.
+    Congestion = 1,
+    /// What a socket's application writes.
+    Client = 2,
+    /// What the daemon writes for a socket.
+    Daemon = 3,
+    /// The name that a socket's descriptor is bound to.
+    Descriptor = 4,
+    /// A connection's sequence numbers and unacknowledged messages.
+    Log = 5,
+}
+
+impl Kind {
+    fn suffix(self) -> &'static str {
+        match self {
+            Self::Journal => ".journal",
+            Self::Congestion => ".congestion",
+            Self::Client => ".tx",
+            Self::Daemon => ".rx",
+            Self::Descriptor => path::DESCRIPTOR_SUFFIX,
+            Self::Log => ".log",
+        }
+    }
+
+    /// The file of this kind with this number.
+    pub const fn of(self, number: u64) -> FileId {
+        FileId { number, kind: self }
+    }
+}
+
+/// Names a file in the folder. Numbers are never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct FileId {
+    /// The socket's or connection's number, or 0 for the daemon's own files.
+    pub number: u64,
+    /// What it holds.
+    pub kind: Kind,
+}
+
+impl FileId {
+    /// Numbers stay below this, so that one fits a journal entry beside its kind.
+    pub(super) const LIMIT: u64 = 1 << 55;
+
+    /// Its name in the folder.
+    pub fn name(self) -> String {
+        format!("{}{}", self.number, self.kind.suffix())
+    }
+
+    fn parse(name: &str) -> Option<Self> {
+        Kind::iter()
+            .find_map(|kind| Some(kind.of(name.strip_suffix(kind.suffix())?.parse().ok()?)))
+            .filter(|id| id.number < Self::LIMIT && id.name() == name)
+    }
+}
+
+/// The folder, locked for this daemon.
+#[derive(Debug)]
+pub struct Folder {
+    path: PathBuf,
+    lock: File,
+    /// Where this run puts the files that it cannot use.
+    aside: PathBuf,
+    files_set_aside: Cell<u64>,
+    /// For logs, and for receive rings. A message may need one of each.
+    spares: [Rc<Spare>; 2],
+}
+
+impl Folder {
+    /// Makes or takes over the folder beside `socket`.
+    pub fn take(socket: &Path) -> anyhow::Result<Self> {
+        let path = std::path::absolute(path::state_folder(socket))?;
+        let shown = path.display();
+        match DirBuilder::new().mode(0o700).create(&path) {
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
+                return Err(error).with_context(|| format!("cannot make the state folder {shown}"));
+            }
+            _ => {}
+        }
+        let flags = libc::O_DIRECTORY | libc::O_NOFOLLOW;
+        let lock = OpenOptions::new().read(true).custom_flags(flags).open(&path);
+        let lock = lock.with_context(|| format!("cannot open the state folder {shown}"))?;
+        let start = Instant::now();
+        while let Err(error) = lock.try_lock() {
+            match error {
+                TryLockError::WouldBlock if start.elapsed() < LOCK_PATIENCE => {}
+                TryLockError::WouldBlock => {
+                    bail!("another rdsd is already running on {}", socket.display())
+                }
+                TryLockError::Error(error) => bail!("cannot lock {shown}: {error}"),
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        let (owner, us) = (lock.metadata()?.uid(), rustix::process::geteuid().as_raw());
+        ensure!(
+            owner == us,
+            "the state folder {shown} belongs to user {owner}, and rdsd runs as {us}"
+        );
+        lock.set_permissions(fs::Permissions::from_mode(0o700))?;
+
+        let now = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        let mut aside = path.clone().into_os_string();
+        aside.push(format!(".aside-{}", now.as_millis()));
+        let spare = || {
+            let file = create_draft(&path)
+                .and_then(|file| fs::remove_file(path.join(DRAFT)).map(|()| file));
+            file.map(Spare::new).map(Rc::new).with_context(|| format!("cannot write to {shown}"))
+        };
+        let spares = [spare()?, spare()?];
+        Ok(Self { path, lock, aside: aside.into(), files_set_aside: Cell::new(0), spares })
+    }
+
+    /// Where it is.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Whether it is in memory, where writing to it causes no disk traffic.
+    pub fn is_in_memory(&self) -> bool {
+        use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
+        fstatfs(&self.lock).is_ok_and(|system| system.filesystem_type() == TMPFS_MAGIC)
+    }
+
+    /// Holds room back for queues that could otherwise never move. `false` if there is too little.
+    pub fn refill_spares(&self) -> bool {
+        self.spares.iter().rev().all(|spare| spare.refill())
+    }
+
+    /// Where a file is.
+    pub fn path_of(&self, id: FileId) -> PathBuf {
+        self.path.join(id.name())
+    }
+
+    /// The address for a socket's descriptor, even if the folder's path is too long for one.
+    pub fn descriptor_address(&self, number: u64) -> rustix::io::Result<SocketAddrUnix> {
+        let id = Kind::Descriptor.of(number);
+        SocketAddrUnix::new(self.path_of(id)).or_else(|_| {
+            SocketAddrUnix::new(format!("/proc/self/fd/{}/{}", self.lock.as_raw_fd(), id.name()))
+        })
+    }
+
+    /// Its files in order, and whether it has any others.
+    pub fn list(&self) -> io::Result<(Vec<FileId>, bool)> {
+        let (mut files, mut others) = (Vec::new(), false);
+        for entry in fs::read_dir(&self.path)? {
+            match entry?.file_name().to_str().and_then(FileId::parse) {
+                Some(id) => files.push(id),
+                None => others = true,
+            }
+        }
+        files.sort_unstable();
+        Ok((files, others))
+    }
+
+    /// Opens a file. `InvalidData` means that something else has its name.
+    pub fn open(&self, id: FileId, access: Access) -> io::Result<File> {
+        let file =
+            OpenOptions::new().read(true).write(access == Access::Write).open(self.path_of(id));
+        file.map_err(|error| match error.raw_os_error() {
+            Some(libc::ENXIO | libc::EISDIR | libc::ELOOP) => {
+                io::Error::new(io::ErrorKind::InvalidData, "it is not a regular file")
+            }
+            _ => error,
+        })
+    }
+
+    /// Opens the files that a socket's application maps.
+    pub fn open_for_client(&self, number: u64) -> io::Result<[OwnedFd; 3]> {
+        Ok([
+            self.open(Kind::Client.of(number), Access::Write)?.into(),
+            self.open(Kind::Daemon.of(number), Access::Read)?.into(),
+            self.open(Kind::Congestion.of(0), Access::Read)?.into(),
+        ])
+    }
+
+    /// Deletes a file, if it is there.
+    pub fn remove(&self, id: FileId) {
+        let _ = fs::remove_file(self.path_of(id));
+    }
+
+    /// Moves a file, or with `None` everything, to a folder beside this one, and returns that.
+    pub fn set_aside(&self, only: Option<FileId>) -> io::Result<&Path> {
+        DirBuilder::new().mode(0o700).recursive(true).create(&self.aside)?;
+        let names = match only {
+            Some(id) => vec![id.name().into()],
+            None => {
+                fs::read_dir(&self.path)?.map(|e| Ok(e?.file_name())).collect::<io::Result<_>>()?
+            }
+        };
+        for name in names {
+            match fs::rename(self.path.join(&name), self.aside.join(&name)) {
+                Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+                _ => self.files_set_aside.set(self.files_set_aside.get() + 1),
+            }
+        }
+        Ok(&self.aside)
+    }
+
+    /// How many files this run has set aside.
+    pub fn files_set_aside(&self) -> u64 {
+        self.files_set_aside.get()
+    }
+}
+
+fn create_draft(folder: &Path) -> io::Result<File> {
+    let draft = folder.join(DRAFT);
+    let _ = fs::remove_file(&draft);
+    OpenOptions::new().read(true).write(true).create_new(true).mode(0o600).open(draft)
+}
+
+/// A file of the folder, mapped. It holds no descriptor, so it can grow when none is left.
+#[derive(Debug)]
+pub struct StateFile<P: Page> {
+    _guard: Guard,
+    mapping: Mapping<P>,
+    id: FileId,
+    path: PathBuf,
+    len: Cell<usize>,
+    spare: Rc<Spare>,
+}
+
+impl<P: Page> StateFile<P> {
+    /// Makes a file of `len` bytes with pages in the `reserved` ranges. `fill` writes its first
+    /// contents, and only then does it get its name, so a crash leaves no half-made file.
+    pub fn create(
+        folder: &Folder,
+        id: FileId,
+        len: usize,
+        reserved: &[Range<usize>],
+        fill: impl FnOnce(&P),
+    ) -> io::Result<Self> {
+        let draft = folder.path.join(DRAFT);
+        let make = || {
+            let file = create_draft(&folder.path)?;
+            file.set_len(len as u64)?;
+            let this = Self::map(folder, id, &file, len)?;
+            let populate = || reserved.iter().all(|range| this.mapping.populate(range.clone()));
+            if !(populate() || id.kind == Kind::Log && this.spare.lend(len, populate)) {
+                return Err(io::Error::from_raw_os_error(libc::ENOSPC));
+            }
+            fill(&this);
+            this.preamble().seal::<P>();
+            fs::rename(&draft, &this.path)?;
+            Ok(this)
+        };
+        make().inspect_err(|_| drop(fs::remove_file(&draft)))
+    }
+
+    /// Maps an existing file. An error of kind `InvalidData` says what is wrong with its contents.
+    pub fn open(folder: &Folder, id: FileId, least_len: usize) -> io::Result<Self> {
+        let damaged = |why: String| io::Error::new(io::ErrorKind::InvalidData, why);
+        let file = folder.open(id, Access::Write).map_err(|error| match error.kind() {
+            io::ErrorKind::NotFound => damaged("it is missing".into()),
+            _ => error,
+        })?;
+        let len = file.metadata()?.len() as usize;
+        let this = Self::map(folder, id, &file, len)?;
+        // A newer layout may well have another size, so its version is the better message.
+        this.preamble().check::<P>().map_err(damaged)?;
+        if len < least_len {
+            return Err(damaged(format!("it has {len} bytes, and needs {least_len}")));
+        }
+        Ok(this)
+    }
+
+    fn map(folder: &Folder, id: FileId, file: &File, len: usize) -> io::Result<Self> {
+        let mapping = Mapping::<P>::new(file.as_fd(), Access::Write)?;
+        let guard = Guard::new(mapping.span());
+        let spare = Rc::clone(&folder.spares[usize::from(id.kind != Kind::Log)]);
+        Ok(Self { _guard: guard, mapping, id, path: folder.path_of(id), len: len.into(), spare })
+    }
+
+    /// Which file it is.
+    #[inline]
+    pub fn id(&self) -> FileId {
+        self.id
+    }
+
+    /// Its length, holes included.
+    pub fn size(&self) -> usize {
+        self.len.get()
+    }
+
+    /// False once it has been truncated, or its start overwritten.
+    #[inline]
+    pub fn is_intact(&self) -> bool {
+        self.preamble().is_sealed::<P>()
+    }
+
+    /// Gives it pages in `range`, unless the file system is full.
+    pub fn reserve(&self, range: Range<usize>) -> bool {
+        let before = self.len.get();
+        if range.end > before && !self.resize(range.end) {
+            return false;
+        }
+        let done = self.mapping.populate(range);
+        if !done && self.len.get() > before {
+            self.resize(before);
+        }
+        done
+    }
+
+    fn resize(&self, len: usize) -> bool {
+        let done = nix::unistd::truncate(&self.path, len as _).is_ok();
+        if done {
+            self.len.set(len);
+        }
+        done
+    }
+}
+
+impl<P: QueuePage> StateFile<P> {
+    /// The ranges of a new queue file that need pages: its start, and its smallest ring.
+    pub const IDLE: [Range<usize>; 2] = [0..4096, P::RING_OFFSET..P::IDLE_LEN];
+
+    /// For [`Ring::reserve`](rds_ipc::shm::Ring::reserve). A ring that is `empty` gains nothing
+    /// by waiting, so it may use the spare room.
+    pub fn grow_ring(&self, span: Range<usize>, empty: bool) -> bool {
+        let grow = || self.reserve(P::RING_OFFSET + span.start..P::RING_OFFSET + span.end);
+        grow() || empty && self.spare.lend(span.len(), grow)
+    }
+
+    /// Frees all but the smallest ring.
+    pub fn shrink_ring(&self) {
+        self.resize(P::IDLE_LEN);
+    }
+}
+
+impl<P: Page> Deref for StateFile<P> {
+    type Target = Mapping<P>;
+
+    #[inline]
+    fn deref(&self) -> &Mapping<P> {
+        &self.mapping
+    }
+}

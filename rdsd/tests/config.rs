@@ -1,0 +1,187 @@
+//! The configuration as people write it, and the documents generated from the table of keys.
+
+use std::path::Path;
+use std::time::Duration;
+
+use clap::Parser;
+use rds_proto::TransportKind;
+use rdsd::cli::Cli;
+use rdsd::config::{Config, KEYS, reference};
+
+const CLEAN: &str = r#"# café
+listen = ["10.0.0.1", { address = "fd00::1", transport = "iwarp" }]
+transport = "ib"
+[heartbeat]
+interval = "500ms"
+[socket]
+send_buffer = "2MiB"
+mode = "0660"
+[peers]
+allow = ["10.0.0.0/24", "fd00::2"]
+"#;
+
+fn load(file: impl AsRef<[u8]>, flags: &[&str]) -> Result<Config, String> {
+    let saved = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&saved, file).unwrap();
+    let path = saved.path().to_str().unwrap();
+    let cli = Cli::try_parse_from(["rdsd", "--config", path].iter().chain(flags)).unwrap();
+    cli.load().map_err(|error| error.to_string().replace(path, "FILE"))
+}
+
+#[test]
+fn a_clean_file_gives_its_values() {
+    let config = load(CLEAN, &[]).unwrap();
+    let address = |text: &str| text.parse().unwrap();
+    assert_eq!(
+        config.listeners().collect::<Vec<_>>(),
+        [(address("10.0.0.1"), TransportKind::Ib), (address("fd00::1"), TransportKind::Iwarp)]
+    );
+    assert_eq!(config.heartbeat.interval, Duration::from_millis(500));
+    assert_eq!((config.socket.send_buffer, config.socket.mode), (2 << 20, 0o660));
+    for (peer, allowed) in
+        [("10.0.0.9", true), ("::ffff:10.0.0.9", true), ("10.0.1.9", false), ("fd00::3", false)]
+    {
+        assert_eq!(config.peers.allows(address(peer)), allowed, "{peer}");
+    }
+}
+
+#[test]
+fn other_spellings_and_encodings_load_the_same() {
+    let clean = load(CLEAN, &[]);
+    for (from, to) in [
+        ("# café", "\u{feff}# café"),
+        ("\n", "\r\n"),
+        ("\n", "\r"),
+        (" = ", "\u{a0}=\t"),
+        ("500ms", "500 ms"),
+        ("500ms", " 0.5 S "),
+        ("500ms", "500000µs"),
+        ("2MiB", "2 mib"),
+        ("\"2MiB\"", "2_097_152"),
+        ("\"0660\"", "0o660"),
+        ("\"ib\"", "\"IB\""),
+        ("\"ib\"", "'RoCE'"),
+        ("send_buffer", "Send-Buffer"),
+        ("[heartbeat]\ninterval", "heartbeat.interval"),
+        ("[\"10.0.0.0/24\", \"fd00::2\"]", "\"10.0.0.7/24, FD00::2/128\""),
+        ("10.0.0.0/24", "::ffff:10.0.0.0/120"),
+    ] {
+        assert!(CLEAN.contains(from));
+        assert_eq!(load(CLEAN.replace(from, to), &[]), clean, "{to:?}");
+    }
+    let utf16: Vec<_> =
+        format!("\u{feff}{CLEAN}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_eq!(load(utf16, &[]), clean);
+    assert_eq!(load(CLEAN.chars().map(|c| c as u8).collect::<Vec<_>>(), &[]), clean, "Latin-1");
+}
+
+#[test]
+fn errors_name_the_line_the_key_the_value_and_the_limit() {
+    for (file, wanted) in [
+        (
+            "\n[heartbeat]\nintervall = 1",
+            "FILE, line 3: unknown key `heartbeat.intervall`; the nearest known key is `heartbeat.interval`",
+        ),
+        (
+            "[hartbeat]\r\ntimeout = 1",
+            "line 2: unknown key `hartbeat.timeout`; the nearest known key is `heartbeat.timeout`",
+        ),
+        ("[log]\nlisten = []", "`listen`, which goes above the first [section]"),
+        ("heartbeat = 1", "its keys are heartbeat.interval, heartbeat.timeout"),
+        ("heartbeat.interval = 5", "line 1: heartbeat.interval = 5: needs a unit"),
+        ("heartbeat.interval = 500ms", "go in quotes"),
+        ("heartbeat.interval = “1s”", "use straight quotes"),
+        ("heartbeat.interval = '0'", "must be at least 1ms"),
+        (
+            "heartbeat.interval = '5s'",
+            "heartbeat.timeout = 3s: must be longer than heartbeat.interval (5s)",
+        ),
+        ("reconnect.min_delay = '2s'", "must be at most reconnect.max_delay (1s)"),
+        ("limits.max_buffer = '1GiB'", "limits.max_buffer = 1GiB: must be at most 16MiB"),
+        (
+            "limits.max_buffer = '64KiB'",
+            "socket.send_buffer = 1MiB: must be at most limits.max_buffer (64KiB)",
+        ),
+        ("tcp.port = 65536", "tcp.port = 65536: must be at most 65535"),
+        ("tcp.port = 1\nTCP.port = 2", "line 2: `tcp.port` is set twice"),
+        ("socket.mode = 440", "octal permissions in quotes"),
+        ("transport = 'loop'", "expected one of tcp, ib, iwarp"),
+        ("listen = ['10.0.0.1', '::']", "at \"::\": RDS has no wildcard address"),
+        ("listen = '224.0.0.1'", "must be a unicast address"),
+        ("listen = ['10.0.0.1', '::ffff:10.0.0.1']", "10.0.0.1 is listed twice"),
+        ("[[listen]]\naddres = '10.0.0.1'", "unknown key `addres`"),
+        ("log.level = \"\\u001b[2J\"", "log.level = \\u{1b}[2J: expected one of off, error, warn,"),
+    ] {
+        let error = load(file, &[]).unwrap_err();
+        assert!(error.contains(wanted), "{file:?} gave: {error}");
+    }
+}
+
+#[test]
+fn flags_override_the_file_and_set_overrides_flags() {
+    let flags = [
+        "--set=transport=iwarp",
+        "--transport=TCP",
+        "--listen=127.0.0.2",
+        "--listen=::1",
+        "--set=metrics.listen=[::1]:9385",
+        "--set=spin.max = off",
+        "--set=peers.allow=[10.1.0.0/16, 10.2.0.1]",
+    ];
+    let config = load(CLEAN, &flags).unwrap();
+    for (key, value) in [
+        ("transport", "iwarp"),
+        ("listen", r#"["127.0.0.2", "::1"]"#),
+        ("metrics.listen", "[::1]:9385"),
+        ("spin.max", "0s"),
+        ("peers.allow", r#"["10.1.0.0/16", "10.2.0.1/32"]"#),
+        ("heartbeat.interval", "500ms"),
+    ] {
+        assert_eq!(config.get(key).unwrap(), value);
+    }
+}
+
+#[test]
+fn what_is_printed_reads_back() {
+    let odd =
+        ["--set=socket.linger=90.000001s", "--set=socket.receive_buffer=1MB", "--socket=/a b"];
+    let config = load(CLEAN, &odd).unwrap();
+    assert_eq!(load(reference::file(&config), &[]).as_ref(), Ok(&config));
+    let mut copy = Config::default();
+    assert_eq!(copy.differences(&config).len(), 9);
+    for key in KEYS {
+        copy.set(key.name, &key.text(&config)).unwrap();
+    }
+    assert_eq!(copy, config);
+}
+
+#[test]
+fn the_example_shows_the_defaults() {
+    let example = reference::example();
+    let uncommented = example.replace("\n#\n", "\n").replace("\n# ", "\n## ").replace("\n#", "\n");
+    assert_eq!(
+        uncommented.lines().filter(|l| l.starts_with(char::is_alphabetic)).count(),
+        KEYS.len()
+    );
+    assert_eq!(load(uncommented, &[]), Ok(Config::default()));
+    assert_eq!(load(example, &[]), Ok(Config::default()));
+}
+
+fn assert_current(path: &str, update: impl Fn(&str) -> String) {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path);
+    let found = std::fs::read_to_string(&path).unwrap_or_default();
+    let wanted = update(&found);
+    if std::env::var_os("UPDATE_DOCS").is_some() {
+        return std::fs::write(path, wanted).unwrap();
+    }
+    assert!(found == wanted, "{} is out of date; run this test with UPDATE_DOCS=1", path.display());
+}
+
+#[test]
+fn the_manual_and_the_example_are_current() {
+    const MARK: &str = "<!-- Generated from rdsd/src/config/keys.rs. -->\n";
+    assert_current("packaging/rdsd.toml", |_| reference::example());
+    assert_current("docs/configuration.md", |page| {
+        format!("{}{MARK}{}", page.split_once(MARK).unwrap().0, reference::markdown())
+    });
+}
