@@ -1,0 +1,76 @@
+//! Making, naming and configuring sockets.
+
+use libc::{c_int, c_ulong, socklen_t};
+use rustix::io::Errno;
+
+use super::{finish, interpose};
+use crate::abi::{AF_RDS, SOL_RDS};
+use crate::registry::{self, Descriptor, Socket};
+use crate::socket::{generic_options, ioctl, names, open, rds_options};
+use crate::user::{self, Buffer, User};
+use crate::{Result, cancel};
+
+/// Runs `call` on an RDS socket, and `next` on anything else.
+#[inline]
+fn route(
+    fd: c_int,
+    next: impl FnOnce() -> c_int,
+    call: impl FnOnce(Socket<'_>) -> Result<c_int>,
+) -> c_int {
+    let on_socket = |descriptor: Descriptor| cancel::shielded(|| descriptor.verified()?.with(call));
+    registry::find(fd).and_then(on_socket).map_or_else(next, finish)
+}
+
+interpose! {
+    fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int = |next| match domain {
+        AF_RDS => finish(cancel::shielded(|| open::socket(kind, protocol))),
+        _ => next(),
+    };
+    fn socketpair(domain: c_int, kind: c_int, protocol: c_int, pair: User<c_int>) -> c_int =
+        |next| match domain {
+            AF_RDS => finish(open::check_kind(kind, protocol).and(Err(Errno::OPNOTSUPP))),
+            _ => next(),
+        };
+    fn bind(fd: c_int, name: User<u8>, len: socklen_t) -> c_int = |next| {
+        route(fd, next, |socket| names::bind(socket, name, len).map(|()| 0))
+    };
+    fn connect(fd: c_int, name: User<u8>, len: socklen_t) -> c_int = |next| {
+        route(fd, next, |socket| names::connect(socket, name, len).map(|()| 0))
+    };
+    fn getsockname(fd: c_int, name: User<u8>, len: User<socklen_t>) -> c_int = |next| {
+        route(fd, next, |socket| names::local(socket).give(name, len).map(|()| 0))
+    };
+    fn getpeername(fd: c_int, name: User<u8>, len: User<socklen_t>) -> c_int = |next| {
+        route(fd, next, |socket| names::peer(socket)?.give(name, len).map(|()| 0))
+    };
+    // The descriptor itself refuses `listen` and `accept` in the same way.
+    fn shutdown(fd: c_int, how: c_int) -> c_int = |next| route(fd, next, |_| Err(Errno::OPNOTSUPP));
+
+    fn setsockopt(fd: c_int, level: c_int, option: c_int, start: User<u8>, len: socklen_t) -> c_int = |next| {
+        route(fd, next, |socket| {
+            let value = Buffer { start, len: user::length(len)? };
+            match level {
+                libc::SOL_SOCKET => generic_options::set(socket, option, value)?,
+                SOL_RDS => rds_options::set(socket, option, value)?,
+                _ => return Err(Errno::NOPROTOOPT),
+            }
+            Ok(0)
+        })
+    };
+    fn getsockopt(
+        fd: c_int, level: c_int, option: c_int, value: User<u8>, len: User<socklen_t>
+    ) -> c_int = |next| {
+        route(fd, next, |socket| match level {
+            libc::SOL_SOCKET => generic_options::get(socket, option, value, len).map(|()| 0),
+            SOL_RDS => rds_options::get(socket, option, value, len),
+            _ => Err(Errno::NOPROTOOPT),
+        })
+    };
+    fn ioctl(fd: c_int, request: c_ulong, argument: User<u8>) -> c_int = |next| {
+        // The kernel ignores the high half.
+        match ioctl::handler(request as u32) {
+            Some(handler) => route(fd, next, |socket| handler(socket, argument).map(|()| 0)),
+            None => next(),
+        }
+    };
+}

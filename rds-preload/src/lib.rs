@@ -1,0 +1,29 @@
+//! `librds_preload.so`: libc's socket calls for `AF_RDS`, served by rdsd.
+//!
+//! [`exports`] holds the functions that replace libc's. They ask the [`registry`] whether a
+//! descriptor is an RDS socket, and if so leave the call to [`socket`], which answers as Linux does.
+//!
+//! The library is a guest in any program, and runs wherever libc's functions may:
+//!
+//! - In signal handlers and after `fork`: it takes no lock of its own, and has its own [`heap`].
+//! - In a `vfork` child, which shares its parent's memory but not its descriptors: see [`process`].
+//! - In a thread that is cancelled, or that `longjmp`s out of a blocked call: no frame on the way to
+//!   a wait has a destructor, and all else runs with cancellation off. See [`cancel`].
+
+#![allow(unsafe_code)]
+
+// Variadic functions are replaced by fixed ones, and Linux's structures are read in their 64-bit form.
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64", target_arch = "riscv64")))]
+compile_error!("the preload library knows only the x86-64, AArch64 and RISC-V calling conventions");
+
+mod abi;
+mod cancel;
+mod exports;
+mod heap;
+mod process;
+mod registry;
+mod socket;
+mod user;
+
+/// A call's value, or the errno that it fails with.
+type Result<T, E = rustix::io::Errno> = std::result::Result<T, E>;

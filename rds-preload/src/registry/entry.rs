@@ -1,0 +1,149 @@
+//! One socket in this process, shared by its descriptors and freed after the last call on it.
+
+use std::cell::UnsafeCell;
+use std::os::fd::{BorrowedFd, IntoRawFd, RawFd};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64};
+
+use rds_client::ipc::Endpoint;
+
+use super::pool::{Pool, Pooled};
+use super::{borrow, hazard};
+use crate::cancel;
+
+static ENTRIES: Pool<Entry> = Pool::new();
+
+/// Never an open descriptor.
+pub const CLOSED: RawFd = RawFd::MAX;
+/// Keeps a spare descriptor away from the numbers that a program expects to get next.
+const SPARE_FLOOR: RawFd = 512;
+
+pub struct Entry {
+    endpoint: UnsafeCell<Option<Endpoint>>,
+    /// Odd from the last close until the endpoint is freed. It never repeats.
+    retirement: AtomicU64,
+    /// A `vfork` child has changed what one of its descriptors means there.
+    pub doubted: AtomicBool,
+    descriptors: AtomicU32,
+    /// A duplicate for calls whose descriptor another thread has closed. As in the kernel, they
+    /// carry on, and the socket lives as long as they do.
+    spare: AtomicI32,
+    inode: AtomicU64,
+}
+
+// SAFETY: `endpoint` is written only while no descriptor or hazard leads to the entry.
+unsafe impl Sync for Entry {}
+
+impl Default for Entry {
+    fn default() -> Self {
+        Self {
+            endpoint: None.into(),
+            retirement: 0.into(),
+            doubted: false.into(),
+            descriptors: 0.into(),
+            spare: CLOSED.into(),
+            inode: 0.into(),
+        }
+    }
+}
+
+fn inode(fd: BorrowedFd<'_>) -> Option<u64> {
+    let status = rustix::fs::fstat(fd).ok()?;
+    (status.st_mode & libc::S_IFMT == libc::S_IFSOCK).then_some(status.st_ino)
+}
+
+impl Entry {
+    /// An entry that counts one descriptor.
+    pub fn create(mut endpoint: Endpoint, fd: BorrowedFd<'_>) -> &'static Pooled<Self> {
+        hazard::prepare();
+        endpoint.sleep_with(cancel::sleep);
+        let entry = ENTRIES.claim();
+        // SAFETY: it is newly claimed, so nothing leads to it.
+        unsafe { *entry.endpoint.get() = Some(endpoint) };
+        entry.inode.store(inode(fd).unwrap_or(0), Relaxed);
+        entry.doubted.store(false, Relaxed);
+        entry.descriptors.store(1, SeqCst);
+        entry
+    }
+
+    /// # Safety
+    /// A hazard holds the entry, which was registered after that began, while the result is used.
+    #[inline]
+    pub unsafe fn endpoint(&self) -> &Endpoint {
+        // SAFETY: by the above, it is present and nobody writes it.
+        unsafe { (*self.endpoint.get()).as_ref().unwrap_unchecked() }
+    }
+
+    /// Whether `fd` really is this socket. One system call.
+    pub fn is_behind(&self, fd: RawFd) -> bool {
+        inode(borrow(fd)) == Some(self.inode.load(Relaxed))
+    }
+
+    /// Counts one more descriptor, unless the last has gone.
+    pub fn add_descriptor(&self) -> bool {
+        self.descriptors.fetch_update(SeqCst, SeqCst, |n| (n > 0).then_some(n + 1)).is_ok()
+    }
+
+    /// Counts one fewer.
+    pub fn remove_descriptor(entry: &Pooled<Self>) {
+        if entry.descriptors.fetch_sub(1, SeqCst) == 1 {
+            entry.retirement.fetch_add(1, SeqCst);
+            Self::free_if_retired(entry);
+        }
+    }
+
+    /// Makes the spare from `fd`, which is about to be closed.
+    pub fn keep_open(&self, fd: BorrowedFd<'_>) {
+        let duplicate = |floor| rustix::io::fcntl_dupfd_cloexec(fd, floor);
+        if self.spare() == CLOSED
+            && let Ok(spare) = duplicate(SPARE_FLOOR).or_else(|_| duplicate(3))
+        {
+            self.replace_spare(spare.into_raw_fd());
+        }
+    }
+
+    /// The spare, if there is one and the program has not closed it.
+    #[cold]
+    pub fn spare(&self) -> RawFd {
+        Some(self.spare.load(SeqCst))
+            .filter(|&fd| fd != CLOSED && self.is_behind(fd))
+            .unwrap_or(CLOSED)
+    }
+
+    fn replace_spare(&self, new: RawFd) {
+        let old = self.spare.swap(new, SeqCst);
+        if old != CLOSED && old != new && self.is_behind(old) {
+            // SAFETY: it is the library's own duplicate, and the swap has made it this thread's.
+            unsafe { rustix::io::close(old) };
+        }
+    }
+
+    /// Frees the socket if it has no descriptor left and no call uses it. The entry may be stale.
+    #[inline]
+    pub fn free_if_retired(entry: &Pooled<Self>) {
+        let retirement = entry.retirement.load(SeqCst);
+        if retirement % 2 == 1 {
+            Self::free(entry, retirement);
+        }
+    }
+
+    #[cold]
+    fn free(entry: &Pooled<Self>, retirement: u64) {
+        if hazard::held_here(entry)
+            || hazard::held_elsewhere(entry)
+            || entry
+                .retirement
+                .compare_exchange(retirement, retirement + 1, SeqCst, SeqCst)
+                .is_err()
+        {
+            return;
+        }
+        // SAFETY: nothing leads to the entry, and the exchange chose this thread alone.
+        let endpoint = unsafe { (*entry.endpoint.get()).take() };
+        if let Some(endpoint) = endpoint.filter(|_| entry.spare() != CLOSED) {
+            endpoint.announce_close(borrow(entry.spare()));
+        }
+        entry.replace_spare(CLOSED);
+        ENTRIES.release(entry);
+    }
+}

@@ -1,0 +1,246 @@
+//! Which descriptors are RDS sockets.
+//!
+//! Looking one up takes no lock, makes no system call and does no atomic read-modify-write.
+
+mod entry;
+mod hazard;
+mod pool;
+mod start;
+mod table;
+
+use std::ops::{Deref, RangeInclusive};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::sync::atomic::Ordering::Relaxed;
+
+use entry::Entry;
+use hazard::Hazard;
+pub use hazard::abandon_call;
+use pool::Pooled;
+use rds_client::ipc::Endpoint;
+use rustix::io::Errno;
+pub use start::find_sockets;
+use table::{Kind, Slot};
+
+use crate::{Result, cancel, process};
+
+/// An RDS socket, for the length of one call. It is one word, so that passing it on costs nothing.
+#[derive(Clone, Copy)]
+pub struct Socket<'call>(&'call Held<'call>);
+
+impl<'call> Deref for Socket<'call> {
+    type Target = Held<'call>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Held<'call> {
+        self.0
+    }
+}
+
+/// What a [`Socket`] refers to.
+pub struct Held<'call> {
+    pub endpoint: &'call Endpoint,
+    entry: &'static Pooled<Entry>,
+    slot: &'static Slot,
+    fd: RawFd,
+}
+
+/// If another thread closes the descriptor, its number may go to another file, which must not get
+/// this socket's wake-ups.
+impl AsFd for Socket<'_> {
+    #[inline]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        borrow(if self.slot.is(Kind::Mapped(self.entry)) { self.fd } else { self.entry.spare() })
+    }
+}
+
+impl Socket<'_> {
+    /// Turns the endpoint's error into the program's.
+    #[inline]
+    pub fn failure(self, errno: i32) -> Errno {
+        // A signal handler has closed the descriptor, and the kernel's restarted call would say so.
+        let closed = matches!(errno, libc::EAGAIN | libc::ENOBUFS)
+            && self.as_fd().as_raw_fd() == entry::CLOSED;
+        if closed { Errno::BADF } else { Errno::from_raw_os_error(errno) }
+    }
+}
+
+#[inline]
+fn borrow(fd: RawFd) -> BorrowedFd<'static> {
+    // SAFETY: no caller has a negative one. The program owns it, and at worst it is closed.
+    unsafe { BorrowedFd::borrow_raw(fd) }
+}
+
+/// A descriptor that was an RDS socket when it was looked up.
+#[derive(Clone, Copy)]
+pub struct Descriptor {
+    fd: RawFd,
+    slot: &'static Slot,
+}
+
+/// All that a call on another kind of descriptor pays.
+#[inline]
+pub fn find(fd: RawFd) -> Option<Descriptor> {
+    start::ensure();
+    Slot::of(fd).filter(|slot| !slot.is(Kind::Other)).map(|slot| Descriptor { fd, slot })
+}
+
+impl Descriptor {
+    /// Runs a call on the socket. `None` if it has turned out not to be one.
+    #[inline(always)]
+    pub fn with<R>(self, call: impl FnOnce(Socket<'_>) -> Result<R>) -> Option<Result<R>> {
+        let hazard = Hazard::vacant();
+        let entry = match self.hold(hazard) {
+            Some(entry) if !entry.doubted.load(Relaxed) => entry,
+            _ => match self.hold_carefully(hazard)? {
+                Ok(entry) => entry,
+                Err(errno) => return Some(Err(errno)),
+            },
+        };
+        // SAFETY: `hold` saw it registered, and the hazard stands until the call has ended.
+        let endpoint = unsafe { entry.endpoint() };
+        let result = call(Socket(&Held { endpoint, entry, slot: self.slot, fd: self.fd }));
+        hazard.release();
+        Some(result)
+    }
+
+    /// Spends a system call to notice that the descriptor was closed behind libc's back.
+    pub fn verified(self) -> Option<Self> {
+        let hazard = Hazard::vacant();
+        let stale = self.hold(hazard).is_some_and(|entry| !self.verify(entry));
+        hazard.release();
+        (!stale).then_some(self)
+    }
+
+    /// The caller releases the hazard, whatever the result.
+    #[inline]
+    fn hold(self, hazard: &Hazard) -> Option<&'static Pooled<Entry>> {
+        let Kind::Mapped(entry) = self.slot.get() else { return None };
+        hazard.hold(entry);
+        self.slot.is(Kind::Mapped(entry)).then_some(entry)
+    }
+
+    /// The hazard stays only with an entry.
+    #[cold]
+    fn hold_carefully(self, hazard: &Hazard) -> Option<Result<&'static Pooled<Entry>>> {
+        loop {
+            hazard.release();
+            match self.slot.get() {
+                Kind::Other => return None,
+                Kind::Inherited => match cancel::shielded(|| self.adopt())? {
+                    Ok(()) => {}
+                    Err(errno) => return Some(Err(errno)),
+                },
+                Kind::Mapped(_) => match self.hold(hazard) {
+                    Some(entry) if self.verify(entry) => return Some(Ok(entry)),
+                    Some(_) => {
+                        hazard.release();
+                        return None;
+                    }
+                    None => {}
+                },
+            }
+        }
+    }
+
+    fn verify(self, entry: &'static Pooled<Entry>) -> bool {
+        let genuine = entry.is_behind(self.fd);
+        if (!genuine || entry.doubted.load(Relaxed)) && process::owns_memory() {
+            entry.doubted.store(false, Relaxed);
+            if !genuine && self.slot.change(Kind::Mapped(entry), Kind::Other) {
+                Entry::remove_descriptor(entry);
+            }
+        }
+        genuine
+    }
+
+    fn adopt(self) -> Option<Result<()>> {
+        let fd = borrow(self.fd);
+        if Endpoint::recognise(fd).is_none() {
+            if process::owns_memory() {
+                self.slot.change(Kind::Inherited, Kind::Other);
+            }
+            return None;
+        }
+        let entry = match Endpoint::adopt(fd) {
+            Ok(endpoint) => Entry::create(endpoint, fd),
+            Err(error) => return Some(Err(crate::socket::errno_of(&error))),
+        };
+        if !self.slot.change(Kind::Inherited, Kind::Mapped(entry)) {
+            Entry::remove_descriptor(entry);
+        }
+        Some(Ok(()))
+    }
+
+    /// Call just before the descriptor is closed or replaced.
+    #[cold]
+    pub fn closing(self) {
+        let (hazard, owner) = (Hazard::vacant(), process::owns_memory());
+        match self.hold(hazard) {
+            Some(entry) if !owner => entry.doubted.store(true, Relaxed),
+            Some(entry)
+                if self.verify(entry) && self.slot.change(Kind::Mapped(entry), Kind::Other) =>
+            {
+                if hazard::held_elsewhere(entry) {
+                    entry.keep_open(borrow(self.fd));
+                }
+                // SAFETY: `hold` saw it registered, and the hazard stands.
+                unsafe { entry.endpoint() }.announce_close(borrow(self.fd));
+                Entry::remove_descriptor(entry);
+                cancel::disturb_sleep();
+            }
+            None if owner => drop(self.slot.change(Kind::Inherited, Kind::Other)),
+            _ => {}
+        }
+        hazard.release();
+    }
+
+    /// Call once `copy` has become a duplicate of this.
+    #[cold]
+    pub fn duplicated(self, copy: RawFd) {
+        if !process::owns_memory() {
+            return;
+        }
+        let hazard = Hazard::vacant();
+        match self.hold(hazard) {
+            Some(entry) if entry.is_behind(copy) && entry.add_descriptor() => {
+                assign(copy, Kind::Mapped(entry));
+            }
+            _ => examine(copy),
+        }
+        hazard.release();
+    }
+}
+
+/// Call just before these descriptors are closed. Returns whether any is an RDS socket.
+pub fn closing(range: RangeInclusive<u32>) -> bool {
+    start::ensure();
+    table::within(range).filter_map(find).map(Descriptor::closing).count() > 0
+}
+
+/// Registers a new socket.
+pub fn register(fd: RawFd, endpoint: Endpoint) -> Result<()> {
+    start::ensure();
+    let entry = Entry::create(endpoint, borrow(fd));
+    // In a `vfork` child, the number may mean something else to the parent.
+    entry.doubted.store(!process::owns_memory(), Relaxed);
+    assign(fd, Kind::Mapped(entry)).then_some(()).ok_or(Errno::NOMEM)
+}
+
+/// Registers a descriptor of unknown origin, if it is an RDS socket.
+pub fn examine(fd: RawFd) {
+    if fd >= 0 && !process::distrusts_parent() && Endpoint::recognise(borrow(fd)).is_some() {
+        let known = Slot::of(fd).and_then(|slot| Descriptor { fd, slot }.verified());
+        if known.is_none_or(|known| known.slot.is(Kind::Other)) {
+            assign(fd, Kind::Inherited);
+        }
+    }
+}
+
+/// Whatever the number stood for before was closed behind libc's back.
+fn assign(fd: RawFd, kind: Kind) -> bool {
+    let slot = Slot::create(fd);
+    if let Kind::Mapped(unreachable) = slot.map_or(kind, |slot| slot.swap(kind)) {
+        Entry::remove_descriptor(unreachable);
+    }
+    slot.is_some()
+}

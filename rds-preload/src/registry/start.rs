@@ -1,0 +1,76 @@
+//! Starting up, which means finding the RDS sockets that came through `exec`.
+//!
+//! Doing that once, before `main`, spares every later call on another descriptor a system call,
+//! which a seccomp filter might not allow by then.
+
+use std::mem::MaybeUninit;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+
+use rustix::fs::{Mode, OFlags, RawDir};
+
+use super::hazard;
+use crate::{Result, cancel, process};
+
+/// How far to look where `/proc` is missing.
+const BLIND_LIMIT: i32 = 1024;
+
+static STARTED: AtomicBool = AtomicBool::new(false);
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = {
+    extern "C" fn on_load() {
+        ensure();
+    }
+    on_load
+};
+
+/// The constructors of other libraries run before this one's, and may call it.
+#[inline]
+pub fn ensure() {
+    if !STARTED.load(Acquire) {
+        start();
+    }
+}
+
+#[cold]
+fn start() {
+    static HOOKED: AtomicBool = AtomicBool::new(false);
+    extern "C" fn in_fork_child() {
+        process::take_over();
+        hazard::forget_other_threads();
+    }
+    // Threads that race here all search, since none can wait for another.
+    process::take_over();
+    find_sockets();
+    STARTED.store(true, Release);
+    if !HOOKED.swap(true, SeqCst) {
+        hazard::watch_for_thread_exit();
+        // SAFETY: the handler is safe in a child, and libc forgets it if the library is unloaded.
+        cancel::shielded(|| unsafe { libc::pthread_atfork(None, None, Some(in_fork_child)) });
+    }
+}
+
+/// Registers every open RDS socket that is not known yet.
+pub fn find_sockets() {
+    if search_proc().is_err() {
+        (0..BLIND_LIMIT).for_each(super::examine);
+    }
+}
+
+fn search_proc() -> Result<()> {
+    use std::os::fd::IntoRawFd;
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let folder = rustix::fs::open(c"/proc/self/fd", flags, Mode::empty())?.into_raw_fd();
+    let mut space = [MaybeUninit::uninit(); 1024];
+    let mut names = RawDir::new(super::borrow(folder), &mut space);
+    while let Some(Ok(name)) = names.next() {
+        if let Some(fd) = name.file_name().to_str().ok().and_then(|text| text.parse().ok()) {
+            super::examine(fd);
+        }
+    }
+    // SAFETY: it was opened above. Dropping it would call the library's own `close`.
+    unsafe { rustix::io::close(folder) };
+    Ok(())
+}

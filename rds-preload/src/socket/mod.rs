@@ -1,0 +1,80 @@
+//! What each call on an RDS socket does. Arguments are checked in Linux's order, so that a call
+//! with two faults gets the same errno.
+
+mod address;
+pub mod ancillary;
+pub mod generic_options;
+mod info;
+pub mod ioctl;
+pub mod names;
+pub mod open;
+mod rdma;
+pub mod rds_options;
+pub mod receive;
+pub mod send;
+mod state;
+
+use std::os::fd::AsFd;
+
+use libc::c_int;
+use rds_client::ControlError;
+use rds_client::control::{Reply, Report, Request};
+use rds_client::ipc::Blocking;
+use rustix::io::Errno;
+
+use crate::Result;
+use crate::abi::UIO_MAXIOV;
+use crate::registry::Socket;
+use crate::user::{Buffer, User};
+
+/// What a failed request to the daemon looks like to the program.
+pub fn errno_of(error: &ControlError) -> Errno {
+    let out_of_descriptors = |(_, error): &(_, std::io::Error)| {
+        Errno::from_io_error(error).filter(|&errno| matches!(errno, Errno::MFILE | Errno::NFILE))
+    };
+    let shortage = match error {
+        ControlError::NoDaemon(tried) => tried.iter().find_map(out_of_descriptors),
+        _ => None,
+    };
+    shortage.unwrap_or(Errno::from_raw_os_error(error.errno()))
+}
+
+fn ask(socket: Socket<'_>, request: &Request) -> Result<Reply> {
+    socket.endpoint.call(socket.as_fd(), request).map_err(|error| errno_of(&error))
+}
+
+fn report(socket: Socket<'_>, queues: bool) -> Result<Box<Report>> {
+    match ask(socket, &Request::Info { queues })? {
+        Reply::Info(report) => Ok(report),
+        _ => Err(Errno::PROTO),
+    }
+}
+
+#[inline]
+fn blocking(flags: c_int) -> Blocking {
+    if flags & libc::MSG_DONTWAIT == 0 { Blocking::AsDescriptor } else { Blocking::No }
+}
+
+/// An I/O vector. `too_long` is the error for one with too many entries.
+#[inline]
+fn vector<'call>(parts: User<Buffer>, count: usize, too_long: Errno) -> Result<&'call [Buffer]> {
+    if count > UIO_MAXIOV {
+        return Err(too_long);
+    }
+    let parts = parts.slice(count)?;
+    if parts.iter().any(|part| part.len > isize::MAX as usize) {
+        Err(Errno::INVAL)
+    } else {
+        Ok(parts)
+    }
+}
+
+#[inline]
+fn total_len(parts: &[Buffer]) -> usize {
+    parts.iter().fold(0, |sum, part| part.len.saturating_add(sum))
+}
+
+/// An option's value, which may have more bytes after it.
+fn int_value(value: Buffer) -> Result<c_int> {
+    if value.len < size_of::<c_int>() { Err(Errno::INVAL) } else { value.start.cast().read() }
+}

@@ -1,0 +1,130 @@
+//! Options at `SOL_RDS`.
+
+use std::net::Ipv4Addr;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use libc::{c_int, socklen_t};
+use rds_client::TransportKind;
+use rds_client::control::Request;
+use rustix::io::Errno;
+
+use super::generic_options::{self, SO_TIMESTAMP_NEW, SO_TIMESTAMP_OLD};
+use super::state::{Flag, Word};
+use super::{address, ask, info, int_value, names, rdma, report};
+use crate::Result;
+use crate::abi::*;
+use crate::registry::Socket;
+use crate::user::{Buffer, User};
+
+/// Oracle's `struct rds_reset`: the ToS with its padding, the source and the destination.
+type Reset = [[u8; 4]; 3];
+/// How many stretches of a message's way in Linux can time.
+const TRACES: u8 = 3;
+
+pub fn set(socket: Socket<'_>, option: c_int, value: Buffer) -> Result<()> {
+    let page = socket.endpoint.options();
+    let on = || int_value(value).map(|number| number != 0);
+    match option {
+        RDS_CANCEL_SENT_TO => cancel_sent_to(socket, value)?,
+        RDS_GET_MR | RDS_GET_MR_FOR_DEST | RDS_FREE_MR => {
+            return Err(rdma::refuse_option(socket, option, value));
+        }
+        RDS_RECVERR => drop(socket.turn(Flag::ReceiveErrors, on()?)),
+        RDS_CONG_MONITOR if on()? => page.monitor_congestion.store(1, SeqCst),
+        RDS_CONG_MONITOR => {
+            page.monitor_congestion.store(0, SeqCst);
+            page.congestion_cleared.store(0, SeqCst);
+        }
+        SO_RDS_TRANSPORT if value.len == size_of::<Reset>() => {
+            reset(socket, value.start.cast().read()?)?
+        }
+        SO_RDS_TRANSPORT | ORACLE_SO_RDS_TRANSPORT => choose_transport(socket, value)?,
+        SO_RDS_MSG_RXPATH_LATENCY => choose_traces(socket, value)?,
+        SO_TIMESTAMP_OLD | SO_TIMESTAMP_NEW if value.len != size_of::<c_int>() => {
+            return Err(Errno::FAULT);
+        }
+        SO_TIMESTAMP_OLD | SO_TIMESTAMP_NEW => generic_options::set(socket, option, value)?,
+        RDSD_UNDELIVERED => page.report_undelivered.store(on()?.into(), SeqCst),
+        _ => return Err(Errno::NOPROTOOPT),
+    }
+    Ok(())
+}
+
+/// Returns what the call does: zero, or for a query the size of a row.
+pub fn get(
+    socket: Socket<'_>,
+    option: c_int,
+    value: User<u8>,
+    len: User<socklen_t>,
+) -> Result<c_int> {
+    let room = len.read()?;
+    let number = match option {
+        RDS_INFO_COUNTERS..=RDS6_INFO_IB_CONNECTIONS => {
+            return info::query(socket, option, value, len);
+        }
+        RDS_RECVERR => socket.has(Flag::ReceiveErrors).into(),
+        SO_RDS_TRANSPORT | ORACLE_SO_RDS_TRANSPORT => names::transport(socket),
+        RDSD_UNDELIVERED => {
+            (socket.endpoint.options().report_undelivered.load(Relaxed) != 0).into()
+        }
+        _ => return Err(Errno::NOPROTOOPT),
+    };
+    if (room as usize) < size_of::<c_int>() {
+        return Err(Errno::INVAL);
+    }
+    value.cast::<c_int>().write(number)?;
+    len.write(size_of::<c_int>() as socklen_t).map(|()| 0)
+}
+
+fn cancel_sent_to(socket: Socket<'_>, value: Buffer) -> Result<()> {
+    socket.endpoint.local_addr().ok_or(Errno::NOTCONN)?;
+    ask(socket, &Request::Cancel { to: Some(address::parse_by_length(value)?) }).map(drop)
+}
+
+fn choose_transport(socket: Socket<'_>, value: Buffer) -> Result<()> {
+    if names::transport(socket) != RDS_TRANS_NONE {
+        return Err(Errno::OPNOTSUPP);
+    }
+    if value.len != size_of::<c_int>() {
+        return Err(Errno::INVAL);
+    }
+    let serves_iwarp = || {
+        let listeners = report(socket, false)?.listeners;
+        Ok(listeners.iter().any(|listener| listener.transport == TransportKind::Iwarp))
+    };
+    match int_value(value)? {
+        // Linux has the number, but no longer the transport.
+        RDS_TRANS_IWARP if !serves_iwarp()? => Err(Errno::NOPROTOOPT),
+        number @ RDS_TRANS_IB..=RDS_TRANS_TCP => {
+            socket.set(Word::Transport, number as u64 + 1);
+            Ok(())
+        }
+        _ => Err(Errno::INVAL),
+    }
+}
+
+/// Linux answers every mistake here with `EFAULT`.
+fn choose_traces(socket: Socket<'_>, value: Buffer) -> Result<()> {
+    let asked: [u8; 4] =
+        if value.len == 4 { value.start.cast().read()? } else { Err(Errno::FAULT)? };
+    let used = asked.get(..=asked[0].into()).ok_or(Errno::FAULT)?;
+    let sound = used[1..].iter().all(|&position| position < TRACES);
+    let mut word = [0; 8];
+    if sound {
+        word[..used.len()].copy_from_slice(used);
+    }
+    socket.set(Word::Traces, u64::from_ne_bytes(word));
+    if sound { Ok(()) } else { Err(Errno::FAULT) }
+}
+
+/// Without a destination, it resets every connection from the source, in every lane.
+fn reset(socket: Socket<'_>, [[tos, ..], source, destination]: Reset) -> Result<()> {
+    let remote =
+        Some(Ipv4Addr::from(destination)).filter(|ip| !ip.is_unspecified()).map(Into::into);
+    let request = Request::Reset { local: source.into(), remote, tos: remote.and(Some(tos)) };
+    match ask(socket, &request) {
+        Ok(_) | Err(Errno::NOENT) => Ok(()),
+        Err(Errno::PERM) => Err(Errno::ACCESS),
+        Err(errno) => Err(errno),
+    }
+}

@@ -1,0 +1,264 @@
+//! Every form of receiving.
+
+use std::mem::offset_of;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant, SystemTime};
+
+use libc::{
+    MSG_CMSG_CLOEXEC, MSG_CTRUNC, MSG_DONTWAIT, MSG_ERRQUEUE, MSG_OOB, MSG_PEEK, MSG_TRUNC,
+    MSG_WAITFORONE, SOL_SOCKET, c_int, c_uint, socklen_t, timespec,
+};
+use rds_client::ipc::{Message, Received};
+use rustix::io::Errno;
+use zerocopy::IntoBytes;
+
+use super::address::{self, Name};
+use super::ancillary::Writer;
+use super::generic_options::{SO_TIMESTAMP_NEW, SO_TIMESTAMP_OLD};
+use super::state::{Flag, Word};
+use super::{blocking, total_len, vector};
+use crate::Result;
+use crate::abi::{
+    MSG_CMSG_COMPAT, RDS_CMSG_CONG_UPDATE, RDS_CMSG_RXPATH_LATENCY, RDSD_UNDELIVERED, SOL_RDS,
+};
+use crate::registry::Socket;
+use crate::user::{self, Batched, Buffer, Header, User};
+
+/// Of the three stretches that Linux times, the one from arrival to `recvmsg`.
+const TRACE_QUEUED: u8 = 2;
+
+/// What one receive has produced, apart from bytes and their source.
+#[derive(Clone, Copy)]
+struct Delivery {
+    /// The call's return value.
+    len: usize,
+    truncated: bool,
+}
+
+impl Delivery {
+    const NOTHING: Self = Self { len: 0, truncated: false };
+}
+
+#[inline]
+pub fn read(socket: Socket<'_>, buffer: Buffer) -> Result<isize> {
+    if buffer.len == 0 { Ok(0) } else { recv(socket, buffer, 0) }
+}
+
+pub fn readv(socket: Socket<'_>, parts: User<Buffer>, count: c_int, flags: c_int) -> Result<isize> {
+    let parts = vector(parts, count as usize, Errno::INVAL)?;
+    if total_len(parts) == 0 {
+        Ok(0)
+    } else {
+        Ok(receive(socket, parts, flags, None, None)?.len as isize)
+    }
+}
+
+#[inline]
+pub fn recv(socket: Socket<'_>, buffer: Buffer, flags: c_int) -> Result<isize> {
+    Ok(receive(socket, &[buffer], flags, None, None)?.len as isize)
+}
+
+#[inline]
+pub fn recvfrom(
+    socket: Socket<'_>,
+    buffer: Buffer,
+    flags: c_int,
+    name: User<u8>,
+    name_len: User<socklen_t>,
+) -> Result<isize> {
+    let mut source = Name::Absent;
+    let delivery = receive(socket, &[buffer], flags, None, Some(&mut source))?;
+    if !name.is_null() {
+        source.give(name, name_len)?;
+    }
+    Ok(delivery.len as isize)
+}
+
+#[inline]
+pub fn recvmsg(socket: Socket<'_>, at: User<Header>, flags: c_int) -> Result<isize> {
+    if flags & MSG_CMSG_COMPAT != 0 {
+        return Err(Errno::INVAL);
+    }
+    let header = at.read()?;
+    if !header.name.is_null() {
+        user::length(header.name_len)?;
+    }
+    let parts = vector(header.buffers, header.buffer_count, Errno::MSGSIZE)?;
+    let mut control = Writer::new(header.control, header.control_len);
+    let mut source = Name::Absent;
+    let delivery = receive(socket, parts, flags, Some(&mut control), Some(&mut source))?;
+    if !header.name.is_null() {
+        source.give(header.name, at.field(offset_of!(Header, name_len)))?;
+    }
+    let cut = if delivery.truncated { MSG_TRUNC } else { 0 };
+    let control_cut = if control.truncated { MSG_CTRUNC } else { 0 };
+    at.field(offset_of!(Header, flags)).write(flags & MSG_CMSG_CLOEXEC | cut | control_cut)?;
+    at.field(offset_of!(Header, control_len)).write(control.used)?;
+    Ok(delivery.len as isize)
+}
+
+/// As in Linux, the timeout is looked at only after each message.
+pub fn recvmmsg(
+    socket: Socket<'_>,
+    batch: User<Batched>,
+    count: c_uint,
+    mut flags: c_int,
+    timeout: User<timespec>,
+) -> Result<c_int> {
+    let limit =
+        if timeout.is_null() { None } else { Some((Instant::now(), duration(timeout.read()?)?)) };
+    if flags & MSG_ERRQUEUE == 0
+        && socket.get(Word::PendingError) != 0
+        && let errno @ 1..4096 = socket.set(Word::PendingError, 0)
+    {
+        return Err(Errno::from_raw_os_error(errno as c_int));
+    }
+    let (mut received, mut left) = (0, None);
+    while received < count as usize && left != Some(Duration::ZERO) {
+        let entry = batch.at(received);
+        let result = recvmsg(socket, entry.cast(), flags)
+            .and_then(|len| entry.field(offset_of!(Batched, len)).write(len as u32));
+        match result {
+            Ok(()) => received += 1,
+            Err(errno) if received == 0 => return Err(errno),
+            Err(Errno::AGAIN | Errno::INTR) => break,
+            Err(errno) => {
+                socket.set(Word::PendingError, errno.raw_os_error() as u64);
+                break;
+            }
+        }
+        if flags & MSG_WAITFORONE != 0 {
+            flags |= MSG_DONTWAIT;
+        }
+        left = limit.map(|(start, limit)| limit.saturating_sub(start.elapsed()));
+    }
+    if let Some(left) = left {
+        timeout
+            .write(timespec { tv_sec: left.as_secs() as _, tv_nsec: left.subsec_nanos().into() })?;
+    }
+    Ok(received as c_int)
+}
+
+fn duration(time: timespec) -> Result<Duration> {
+    match (time.tv_sec, time.tv_nsec) {
+        (seconds @ 0.., nanos @ 0..1_000_000_000) => {
+            Ok(Duration::new(seconds as u64, nanos as u32))
+        }
+        _ => Err(Errno::INVAL),
+    }
+}
+
+#[inline(always)]
+fn receive(
+    socket: Socket<'_>,
+    parts: &[Buffer],
+    flags: c_int,
+    control: Option<&mut Writer>,
+    source: Option<&mut Name>,
+) -> Result<Delivery> {
+    if flags & (MSG_OOB | MSG_ERRQUEUE) != 0 {
+        return if flags & MSG_OOB != 0 { Ok(Delivery::NOTHING) } else { Err(Errno::AGAIN) };
+    }
+    if !parts.iter().all(|part| part.len == 0 || part.is_sound()) {
+        rehearse(socket, parts, flags)?;
+    }
+    take(
+        socket,
+        flags,
+        #[inline(always)]
+        |received| {
+            let Received::Message(message) = received else {
+                return notify(socket, received, control).map(|()| Delivery::NOTHING);
+            };
+            let copied = scatter(message.payload, parts)?;
+            if let Some(control) = control
+                && socket.get(Word::StampedSince) | socket.get(Word::Traces) != 0
+            {
+                annotate(socket, message, control)?;
+            }
+            if let Some(source) = source {
+                *source =
+                    Name::Of(address::scoped(message.source(), || socket.get(Word::LocalScope)));
+            }
+            Ok(Delivery {
+                len: if flags & MSG_TRUNC == 0 { copied } else { message.payload.len() },
+                truncated: copied < message.payload.len(),
+            })
+        },
+    )
+}
+
+#[inline(always)]
+fn take<R>(
+    socket: Socket<'_>,
+    flags: c_int,
+    read: impl FnOnce(Received<'_>) -> Result<R>,
+) -> Result<R> {
+    let taken = socket.endpoint.receive(socket, blocking(flags), flags & MSG_PEEK != 0, read);
+    taken.unwrap_or_else(|error| Err(socket.failure(error.errno())))
+}
+
+/// A message that would run into a bad pointer stays queued.
+#[cold]
+fn rehearse(socket: Socket<'_>, parts: &[Buffer], flags: c_int) -> Result<()> {
+    take(socket, flags | MSG_PEEK, |received| match received {
+        Received::Message(message) => scatter(message.payload, parts).map(drop),
+        _ => Ok(()),
+    })
+}
+
+#[inline(always)]
+fn scatter(payload: &[u8], parts: &[Buffer]) -> Result<usize> {
+    let mut rest = payload;
+    for part in parts {
+        let (now, later) = rest.split_at(part.len.min(rest.len()));
+        part.start.write_bytes(now)?;
+        rest = later;
+    }
+    Ok(payload.len() - rest.len())
+}
+
+/// A notice is an empty message from nobody, with a control message.
+#[cold]
+fn notify(socket: Socket<'_>, notice: Received<'_>, control: Option<&mut Writer>) -> Result<()> {
+    let mut nowhere = Writer::new(User::NULL, 0);
+    let control = control.unwrap_or(&mut nowhere);
+    match notice {
+        Received::CongestionCleared(ports) => {
+            // In Linux even `MSG_PEEK` uses this one up.
+            socket.endpoint.options().congestion_cleared.fetch_and(!ports, SeqCst);
+            control.put(SOL_RDS, RDS_CMSG_CONG_UPDATE, ports.as_bytes())?;
+        }
+        Received::Undelivered(to) => {
+            let to = Name::Of(address::scoped(to, || socket.get(Word::LocalScope)));
+            to.encode(|raw| control.put(SOL_RDS, RDSD_UNDELIVERED, raw))?;
+        }
+        Received::Message(_) => {}
+    }
+    Ok(())
+}
+
+/// Adds the timestamp and the latency trace, if the program has asked for them.
+fn annotate(socket: Socket<'_>, message: Message<'_>, control: &mut Writer) -> Result<()> {
+    let arrived = message.arrived().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+    if (1..=arrived.as_micros() as u64).contains(&socket.get(Word::StampedSince)) {
+        let kind =
+            if socket.has(Flag::NewTimestamps) { SO_TIMESTAMP_NEW } else { SO_TIMESTAMP_OLD };
+        control.put(
+            SOL_SOCKET,
+            kind,
+            [arrived.as_secs(), arrived.subsec_micros().into()].as_bytes(),
+        )?;
+    }
+    let traces = socket.get(Word::Traces);
+    if traces != 0 {
+        let queued = message.arrived().elapsed().unwrap_or_default().as_nanos() as u64;
+        let time = |index: usize| if traces.as_bytes()[index] == TRACE_QUEUED { queued } else { 0 };
+        control.put(
+            SOL_RDS,
+            RDS_CMSG_RXPATH_LATENCY,
+            [traces, time(1), time(2), time(3)].as_bytes(),
+        )?;
+    }
+    Ok(())
+}

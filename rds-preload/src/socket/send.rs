@@ -1,0 +1,182 @@
+//! Every form of sending.
+
+use std::io::IoSlice;
+use std::mem::{MaybeUninit, offset_of};
+use std::net::SocketAddr;
+use std::slice;
+use std::sync::atomic::Ordering::Relaxed;
+
+use libc::{MSG_DONTWAIT, MSG_EOR, MSG_NOSIGNAL, MSG_ZEROCOPY, c_int, c_uint, socklen_t};
+use rds_client::MAX_MESSAGE;
+use rustix::io::Errno;
+
+use super::state::Word;
+use super::{address, blocking, names, rdma, total_len, vector};
+use crate::Result;
+use crate::abi::{MSG_CMSG_COMPAT, UIO_MAXIOV};
+use crate::registry::Socket;
+use crate::user::{self, Batched, Buffer, Header, User};
+
+/// Flags for the kernel's own use, which it strips from a program's.
+const INTERNAL: c_int = 0x1_0000 | 0x10_0000 | 0x800_0000;
+/// Linux refuses `MSG_NOSIGNAL` and `MSG_EOR`, though both describe what RDS always does.
+const HARMLESS: c_int = MSG_DONTWAIT | MSG_NOSIGNAL | MSG_EOR | MSG_CMSG_COMPAT | INTERNAL;
+
+#[inline]
+pub fn send(socket: Socket<'_>, buffer: Buffer, flags: c_int) -> Result<isize> {
+    transmit(socket, &[buffer], flags, &[], &[])
+}
+
+#[inline]
+pub fn sendto(
+    socket: Socket<'_>,
+    buffer: Buffer,
+    flags: c_int,
+    name: User<u8>,
+    name_len: socklen_t,
+) -> Result<isize> {
+    let name = if name.is_null() { &[] } else { address::import(name, name_len)? };
+    transmit(socket, &[buffer], flags, name, &[])
+}
+
+pub fn writev(
+    socket: Socket<'_>,
+    parts: User<Buffer>,
+    count: c_int,
+    flags: c_int,
+) -> Result<isize> {
+    let parts = vector(parts, count as usize, Errno::INVAL)?;
+    // Unlike `write`, this never reaches the socket when it has no bytes.
+    if total_len(parts) == 0 { Ok(0) } else { transmit(socket, parts, flags, &[], &[]) }
+}
+
+#[inline]
+pub fn sendmsg(socket: Socket<'_>, header: User<Header>, flags: c_int) -> Result<isize> {
+    if flags & MSG_CMSG_COMPAT != 0 {
+        return Err(Errno::INVAL);
+    }
+    let header = header.read()?;
+    let name_len = if header.name.is_null() { 0 } else { user::length(header.name_len)? };
+    let name = header.name.slice(name_len.min(address::MAX_LEN))?;
+    let parts = vector(header.buffers, header.buffer_count, Errno::MSGSIZE)?;
+    if header.control_len > c_int::MAX as usize {
+        return Err(Errno::NOBUFS);
+    }
+    transmit(socket, parts, flags, name, header.control.slice(header.control_len)?)
+}
+
+pub fn sendmmsg(
+    socket: Socket<'_>,
+    batch: User<Batched>,
+    count: c_uint,
+    flags: c_int,
+) -> Result<c_int> {
+    let count = UIO_MAXIOV.min(count as usize);
+    for index in 0..count {
+        let entry = batch.at(index);
+        let sent = sendmsg(socket, entry.cast(), flags)
+            .and_then(|len| entry.field(offset_of!(Batched, len)).write(len as u32));
+        if let Err(errno) = sent {
+            return if index == 0 { Err(errno) } else { Ok(index as c_int) };
+        }
+    }
+    Ok(count as c_int)
+}
+
+#[inline(always)]
+fn transmit(
+    socket: Socket<'_>,
+    parts: &[Buffer],
+    flags: c_int,
+    name: &[u8],
+    control: &[u8],
+) -> Result<isize> {
+    if flags & !(HARMLESS | MSG_ZEROCOPY) != 0 {
+        return Err(Errno::OPNOTSUPP);
+    }
+    let to = match name {
+        [] => None,
+        _ => Some(address::parse(name).map_err(|_| Errno::INVAL)?),
+    };
+    if let Some(to) = to {
+        names::check_link(socket, to, Word::LocalScope)?;
+    }
+    match as_slices(parts) {
+        Some(parts) if flags & MSG_ZEROCOPY == 0 && control.is_empty() => {
+            queue(socket, parts, flags, to)
+        }
+        _ => transmit_unusual(socket, parts, flags, to, control),
+    }
+}
+
+#[inline(always)]
+fn as_slices(parts: &[Buffer]) -> Option<&[IoSlice<'_>]> {
+    // SAFETY: `IoSlice` is laid out as `iovec`, as `Buffer` is, and each part is sound.
+    parts
+        .iter()
+        .all(Buffer::is_sound)
+        .then(|| unsafe { slice::from_raw_parts(parts.as_ptr().cast(), parts.len()) })
+}
+
+#[inline(always)]
+fn queue(
+    socket: Socket<'_>,
+    parts: &[IoSlice<'_>],
+    flags: c_int,
+    to: Option<SocketAddr>,
+) -> Result<isize> {
+    match socket.endpoint.send(socket, to, parts, blocking(flags)) {
+        Ok(len) => Ok(len as isize),
+        Err(error) => Err(socket.failure(error.errno())),
+    }
+}
+
+/// A send with control messages, `MSG_ZEROCOPY` or a null pointer. What the endpoint would object
+/// to takes precedence over those.
+#[cold]
+#[inline(never)]
+fn transmit_unusual(
+    socket: Socket<'_>,
+    parts: &[Buffer],
+    flags: c_int,
+    to: Option<SocketAddr>,
+    control: &[u8],
+) -> Result<isize> {
+    let endpoint = socket.endpoint;
+    let (from, peer) =
+        endpoint.local_addr().zip(to.or_else(|| endpoint.peer_addr())).ok_or(Errno::NOTCONN)?;
+    if from.is_ipv4() != peer.is_ipv4() {
+        return Err(Errno::OPNOTSUPP);
+    }
+    rdma::check_framing(control)?;
+    if total_len(parts) > MAX_MESSAGE.min(endpoint.status().send_buffer.load(Relaxed) as usize) {
+        return Err(Errno::MSGSIZE);
+    }
+    if flags & MSG_ZEROCOPY != 0 {
+        return Err(Errno::INVAL);
+    }
+    rdma::refuse_operations(control)?;
+    match as_slices(parts) {
+        Some(parts) => queue(socket, parts, flags, to),
+        None if total_len(parts) == 0 => queue(socket, &[], flags, to),
+        None => queue_around_nulls(socket, parts, flags, to),
+    }
+}
+
+/// An empty part may have a null pointer, which a slice may not.
+#[inline(never)]
+fn queue_around_nulls(
+    socket: Socket<'_>,
+    parts: &[Buffer],
+    flags: c_int,
+    to: Option<SocketAddr>,
+) -> Result<isize> {
+    // On the stack, because a cancelled thread would not free a `Vec`.
+    let mut slices = [MaybeUninit::<IoSlice<'_>>::uninit(); UIO_MAXIOV];
+    let slices = &mut slices[..parts.len()];
+    for (slice, part) in slices.iter_mut().zip(parts) {
+        slice.write(IoSlice::new(part.start.slice(part.len)?));
+    }
+    // SAFETY: the loop has written each.
+    queue(socket, unsafe { slice::from_raw_parts(slices.as_ptr().cast(), slices.len()) }, flags, to)
+}
