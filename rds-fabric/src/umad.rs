@@ -1,0 +1,231 @@
+//! A local port, through libibumad.
+
+#![allow(unsafe_code)]
+
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::io;
+use std::time::Duration;
+
+use rds_rdma_sys::{LoadError, umad};
+
+use crate::smp::{CLASS_DIRECTED_ROUTE, PERMISSIVE_LID};
+use crate::{Arrival, Packet, Wire};
+
+const NO_SUBNET: &str = "RoCE and iWARP run over Ethernet and have no subnet to walk";
+
+/// Why no port could be opened.
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    /// libibumad is not installed.
+    #[error("no InfiniBand port can be used: {0}. {NO_SUBNET}")]
+    Library(LoadError),
+    /// The host has no InfiniBand port. This holds what it has instead.
+    #[error("this host has no InfiniBand port{}. {NO_SUBNET}", aside(.0))]
+    NoPort(Vec<String>),
+    /// None of the host's InfiniBand ports is the one asked for. This holds those that it has.
+    #[error("no InfiniBand port matches --device and --port{}. {NO_SUBNET}", aside(.0))]
+    NoMatch(Vec<String>),
+    /// The port is there, but its management interface is not to be had.
+    #[error(
+        "cannot open {port}: {cause}; this needs the ib_umad module, and access to /dev/infiniband/umad*, which is usually root's"
+    )]
+    Open {
+        /// The device and port.
+        port: String,
+        /// What libibumad said.
+        cause: io::Error,
+    },
+}
+
+fn aside(ports: &[String]) -> String {
+    if ports.is_empty() { String::new() } else { format!(" (found: {})", ports.join(", ")) }
+}
+
+#[derive(Debug)]
+struct LocalPort {
+    device: String,
+    number: u8,
+    link_layer: String,
+    state: u32,
+}
+
+impl LocalPort {
+    /// libibumad says "IB" for a kernel that does not name the link layer.
+    fn is_infiniband(&self) -> bool {
+        matches!(self.link_layer.as_str(), "InfiniBand" | "IB")
+    }
+
+    fn describe(&self) -> String {
+        format!("{} port {} on {}", self.device, self.number, self.link_layer)
+    }
+}
+
+fn string(field: &[c_char]) -> String {
+    let bytes: Vec<u8> = field.iter().map(|c| c.to_ne_bytes()[0]).take_while(|&b| b != 0).collect();
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+fn local_ports(library: &umad::Umad) -> Vec<LocalPort> {
+    let mut names = [[0; umad::UMAD_CA_NAME_LEN as usize]; umad::UMAD_MAX_DEVICES as usize];
+    // SAFETY: the array has room for as many names as it is said to.
+    let count = unsafe { library.umad_get_cas_names(names.as_mut_ptr(), names.len() as c_int) };
+    let mut ports = Vec::new();
+    for name in names.iter().take(usize::try_from(count).unwrap_or(0)) {
+        let mut device = umad::umad_ca::default();
+        // SAFETY: the library terminated the name, and `device` is the structure that it fills.
+        if unsafe { library.umad_get_ca(name.as_ptr(), &mut device) } < 0 {
+            continue;
+        }
+        // SAFETY: each pointer is null, or valid until the device is released.
+        let present = device.ports.iter().filter_map(|port| unsafe { port.as_ref() });
+        ports.extend(present.map(|port| LocalPort {
+            device: string(name),
+            number: port.portnum as u8,
+            link_layer: string(&port.link_layer),
+            state: port.state,
+        }));
+        // SAFETY: it was filled above, and nothing of it is kept.
+        unsafe { library.umad_release_ca(&mut device) };
+    }
+    ports
+}
+
+/// The first of the matching InfiniBand ports that are closest to active.
+fn choose<'a>(
+    ports: &'a [LocalPort],
+    device: Option<&str>,
+    number: Option<u8>,
+) -> Result<&'a LocalPort, OpenError> {
+    let found = || ports.iter().map(LocalPort::describe).collect();
+    if !ports.iter().any(LocalPort::is_infiniband) {
+        return Err(OpenError::NoPort(found()));
+    }
+    let fits = |port: &&LocalPort| {
+        port.is_infiniband()
+            && device.is_none_or(|device| device == port.device)
+            && number.is_none_or(|number| number == port.number)
+    };
+    let best = ports.iter().filter(fits).min_by_key(|port| std::cmp::Reverse(port.state));
+    best.ok_or_else(|| OpenError::NoMatch(found()))
+}
+
+fn check(result: c_int) -> io::Result<c_int> {
+    if result < 0 { Err(io::Error::from_raw_os_error(-result)) } else { Ok(result) }
+}
+
+/// To libibumad 0 means not to wait, or that no answer is wanted, so this rounds up.
+fn milliseconds(time: Duration) -> c_int {
+    c_int::try_from(time.as_micros().div_ceil(1000)).unwrap_or(c_int::MAX).max(1)
+}
+
+/// libibumad's header, which has 64 bytes at most, and then a packet.
+#[repr(C, align(8))]
+struct Buffer([u8; 512]);
+
+impl Buffer {
+    fn pointer(&mut self) -> *mut c_void {
+        self.0.as_mut_ptr().cast()
+    }
+}
+
+/// An open port, registered for directed-route management packets.
+pub struct Umad {
+    library: &'static umad::Umad,
+    port: c_int,
+    agent: c_int,
+    /// Where the packet starts in a [`Buffer`].
+    header: usize,
+}
+
+impl Umad {
+    /// Opens the given InfiniBand port, or the first that has a link.
+    pub fn open(device: Option<&str>, number: Option<u8>) -> Result<Self, OpenError> {
+        let library = rds_rdma_sys::umad().map_err(OpenError::Library)?;
+        let ports = local_ports(library);
+        let port = choose(&ports, device, number)?;
+        Self::register(library, port)
+            .map_err(|cause| OpenError::Open { port: port.describe(), cause })
+    }
+
+    fn register(library: &'static umad::Umad, port: &LocalPort) -> io::Result<Self> {
+        let name = CString::new(port.device.as_str())?;
+        // SAFETY: the name outlives the call, and a null method mask asks for answers only.
+        unsafe {
+            check(library.umad_init())?;
+            let port = check(library.umad_open_port(name.as_ptr(), port.number.into()))?;
+            // The header's size is settled by opening a port.
+            let mut this = Self { library, port, agent: -1, header: library.umad_size() };
+            assert!(this.header + size_of::<Packet>() <= size_of::<Buffer>());
+            let class = CLASS_DIRECTED_ROUTE.into();
+            this.agent = check(library.umad_register(port, class, 1, 0, std::ptr::null_mut()))?;
+            Ok(this)
+        }
+    }
+}
+
+impl Wire for Umad {
+    fn send(&mut self, packet: &Packet, timeout: Duration) -> io::Result<()> {
+        let mut buffer = Buffer([0; 512]);
+        buffer.0[self.header..][..packet.len()].copy_from_slice(packet);
+        let (length, timeout) = (packet.len() as c_int, milliseconds(timeout));
+        // SAFETY: the buffer is aligned, and holds a header and `length` bytes.
+        let sent = unsafe {
+            self.library.umad_set_addr(buffer.pointer(), PERMISSIVE_LID.into(), 0, 0, 0);
+            self.library.umad_send(self.port, self.agent, buffer.pointer(), length, timeout, 0)
+        };
+        check(sent).map(drop)
+    }
+
+    fn receive(&mut self, wait: Duration) -> io::Result<Option<Arrival>> {
+        let mut buffer = Buffer([0; 512]);
+        let mut length = size_of::<Packet>() as c_int;
+        // SAFETY: the buffer is aligned, and has room for a header and `length` bytes.
+        let (result, status) = unsafe {
+            let result = self.library.umad_recv(
+                self.port,
+                buffer.pointer(),
+                &mut length,
+                milliseconds(wait),
+            );
+            (result, self.library.umad_status(buffer.pointer()))
+        };
+        if matches!(-result, libc::ETIMEDOUT | libc::EAGAIN | libc::EINTR) {
+            return Ok(None);
+        }
+        check(result)?;
+        let packet = std::array::from_fn(|i| buffer.0[self.header + i]);
+        Ok(Some(if status == 0 { Arrival::Answer(packet) } else { Arrival::Returned(packet) }))
+    }
+}
+
+impl Drop for Umad {
+    fn drop(&mut self) {
+        // SAFETY: the port is open and not used again. Closing it also removes its agent.
+        unsafe { self.library.umad_close_port(self.port) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn port(device: &str, link_layer: &str, state: u32) -> LocalPort {
+        LocalPort { device: device.into(), number: 1, link_layer: link_layer.into(), state }
+    }
+
+    #[test]
+    fn the_first_live_infiniband_port_is_chosen() {
+        let ports = [
+            port("roce", "Ethernet", 4),
+            port("dead", "InfiniBand", 1),
+            port("first", "InfiniBand", 4),
+            port("second", "InfiniBand", 4),
+        ];
+        assert_eq!(choose(&ports, None, None).unwrap().device, "first");
+        assert_eq!(choose(&ports, Some("dead"), Some(1)).unwrap().device, "dead");
+        assert!(matches!(choose(&ports, Some("roce"), None), Err(OpenError::NoMatch(_))));
+        assert!(matches!(choose(&ports, None, Some(2)), Err(OpenError::NoMatch(_))));
+        let error = choose(&ports[..1], None, None).unwrap_err().to_string();
+        assert!(error.contains("no InfiniBand port (found: roce port 1 on Ethernet)"), "{error}");
+    }
+}

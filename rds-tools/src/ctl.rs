@@ -1,0 +1,80 @@
+//! `rds-ctl`: commands for the running daemon.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use anyhow::{Result, ensure};
+use clap::{Parser, Subcommand};
+
+use crate::args::{self, Locator};
+use crate::{output, text};
+
+/// Resets connections and changes the settings of a running rdsd
+#[derive(Debug, Parser)]
+#[command(name = "rds-ctl", version)]
+#[command(after_help = "reset, set and reload need root or the daemon's own user.")]
+pub struct Cli {
+    #[command(subcommand)]
+    action: Action,
+    #[command(flatten)]
+    daemon: Locator,
+}
+
+#[derive(Debug, Subcommand)]
+enum Action {
+    /// Drop a connection with the reason user_reset; it reconnects, and nothing is lost
+    Reset {
+        /// This host's address
+        #[arg(value_parser = args::address)]
+        local: IpAddr,
+        /// The peer's address; 0.0.0.0 or :: means every peer
+        #[arg(value_parser = args::address)]
+        remote: IpAddr,
+        /// Only this lane [default: all]
+        #[arg(long, value_name = "N")]
+        tos: Option<u8>,
+    },
+    /// Print the value of a key, or every key with its value
+    Get {
+        /// A key, such as heartbeat.interval, or a section, such as heartbeat
+        key: Option<String>,
+    },
+    /// Change keys, all or none; the configuration file stays as it is
+    Set {
+        /// Such as heartbeat.interval=500ms
+        #[arg(required = true, value_name = "KEY=VALUE", value_parser = assignment)]
+        assignments: Vec<String>,
+    },
+    /// Read the configuration file again and apply it, all or none
+    Reload,
+}
+
+fn assignment(text: &str) -> Result<String, &'static str> {
+    text.contains('=').then(|| text.into()).ok_or("expected KEY=VALUE, such as log.level=debug")
+}
+
+/// Runs the command.
+pub fn run(cli: Cli) -> Result<()> {
+    let mut daemon = cli.daemon.connect()?;
+    match cli.action {
+        Action::Reset { local, remote, tos } => {
+            let count = daemon.reset(local, Some(remote).filter(|r| !r.is_unspecified()), tos)?;
+            ensure!(count > 0, "no connection from {local} to {remote}; rds-info -n lists them");
+            output::line(&format!("reset {}", text::counted(count as usize, "connection")))
+        }
+        Action::Get { key } => match daemon.get(key.as_deref())? {
+            one if one.len() == 1 => one.values().try_for_each(|value| output::line(value)),
+            several => list(&several),
+        },
+        Action::Set { assignments } => changes(&daemon.set(&assignments)?),
+        Action::Reload => changes(&daemon.reload()?),
+    }
+}
+
+fn list(values: &BTreeMap<String, String>) -> Result<()> {
+    values.iter().try_for_each(|(key, value)| output::line(&format!("{key} = {value}")))
+}
+
+fn changes(values: &BTreeMap<String, String>) -> Result<()> {
+    if values.is_empty() { output::line("nothing changed") } else { list(values) }
+}

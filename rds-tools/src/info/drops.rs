@@ -1,0 +1,144 @@
+//! Drops: their history, their sums, and what to do about them.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use anyhow::Result;
+use rds_client::DropReason;
+use rds_client::control::{DropRecord, Report};
+use serde_json::json;
+use strum::IntoEnumIterator;
+
+use crate::table::{Table, optional, row};
+use crate::{output, text};
+
+/// What to check for the reason of this name.
+pub(crate) fn advice(reason: &str) -> &'static str {
+    reason.parse().map_or("This reason is newer than this command.", DropReason::advice)
+}
+
+/// The reason with its detail. It is not escaped.
+pub(crate) fn cause(drop: &DropRecord) -> String {
+    with_detail(&drop.reason, &drop.detail)
+}
+
+pub(super) fn with_detail(reason: &str, detail: &str) -> String {
+    if detail.is_empty() { reason.into() } else { format!("{reason} ({detail})") }
+}
+
+/// A drop, and whose it is. A listener's failure has no peer.
+pub(super) struct Entry<'a> {
+    pub local: IpAddr,
+    pub remote: Option<IpAddr>,
+    pub tos: u8,
+    pub drop: &'a DropRecord,
+}
+
+/// Every drop that the daemon remembers, oldest first.
+pub(super) fn entries(report: &Report) -> Vec<Entry<'_>> {
+    let of_connections = report.connections.iter().flat_map(|c| {
+        c.history.iter().map(|drop| Entry {
+            local: c.local,
+            remote: Some(c.remote),
+            tos: c.tos,
+            drop,
+        })
+    });
+    let of_listeners = report.listeners.iter().filter_map(|listener| {
+        let drop = listener.last_failure.as_ref()?;
+        Some(Entry { local: listener.address, remote: None, tos: 0, drop })
+    });
+    let mut entries: Vec<_> = of_connections.chain(of_listeners).collect();
+    entries.sort_by_key(|entry| &entry.drop.at);
+    entries
+}
+
+pub(super) fn history(report: &Report) -> String {
+    let rows = entries(report).into_iter().map(|Entry { local, remote, tos, drop }| {
+        let what = if drop.was_up { "drop" } else { "attempt" };
+        let down = optional(drop.down_ms.map(text::span_ms));
+        row![
+            drop.at,
+            local,
+            optional(remote),
+            tos,
+            what,
+            drop.count,
+            down,
+            drop.reason,
+            drop.detail
+        ]
+    });
+    let headings = "<At <LocalAddr <RemoteAddr Tos <What Times Down <Reason <Detail";
+    Table::new("Drop History", headings, rows).to_string()
+}
+
+pub(super) fn summary(report: &Report) -> String {
+    let of_connections = report.connections.iter().map(|c| (Some(c.remote), &c.drops));
+    let of_listeners = report.listeners.iter().map(|listener| (None, &listener.failures));
+    let mut sums = BTreeMap::<_, u64>::new();
+    for (peer, counts) in of_connections.chain(of_listeners) {
+        for (reason, count) in counts {
+            *sums.entry((reason, peer)).or_default() += count;
+        }
+    }
+    let entries = entries(report);
+    let latest: BTreeMap<_, _> =
+        entries.iter().map(|entry| ((&entry.drop.reason, entry.remote), &entry.drop.at)).collect();
+    let rows = sums.iter().map(|(key @ (reason, peer), sum)| {
+        row![reason, optional(*peer), sum, optional(latest.get(key))]
+    });
+    let mut text = Table::new("Drops", "<Reason <RemoteAddr Count <Latest", rows).to_string();
+    if let Some(Entry { local, remote, drop, .. }) = entries.last() {
+        let whose = remote.map_or(format!("on {local}"), |remote| format!("{local} -> {remote}"));
+        let latest = format!("Latest: {whose}, {}", cause(drop));
+        text += &format!("\n{}\nAdvice: {}\n", text::escape(&latest), advice(&drop.reason));
+    }
+    text
+}
+
+/// `--reasons`.
+pub(super) fn print_reasons(json: bool) -> Result<()> {
+    if json {
+        let list = DropReason::iter().map(|reason| {
+            json!({
+                "code": reason.code(),
+                "name": reason.name(),
+                "group": reason.group().to_string(),
+                "text": reason.text(),
+                "advice": reason.advice(),
+            })
+        });
+        return output::json(&list.collect::<Vec<_>>());
+    }
+    let entry = |r: DropReason| format!("{:3} {r}: {}\n    {}\n", r.code(), r.text(), r.advice());
+    output::print(&DropReason::iter().map(entry).collect::<String>())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::sample::{add_drop, connection};
+    use super::*;
+
+    #[test]
+    fn sums_span_local_addresses_and_the_advice_is_for_the_latest() {
+        let mut all =
+            [("10.0.0.1", "10.0.0.9"), ("10.0.0.2", "10.0.0.9"), ("10.0.0.1", "10.0.0.8")]
+                .map(|(local, remote)| connection(local, remote));
+        add_drop(&mut all[0], "user_reset", "", 1);
+        add_drop(&mut all[0], "hb_timeout", "\x1b[2J", 9);
+        add_drop(&mut all[1], "user_reset", "", 2);
+        add_drop(&mut all[2], "user_reset", "", 3);
+        let wanted = format!(
+            "Drops:\n\
+             Reason      RemoteAddr  Count  Latest\n\
+             hb_timeout  10.0.0.9        1  2030-01-02T03:04:09.000Z\n\
+             user_reset  10.0.0.8        1  2030-01-02T03:04:03.000Z\n\
+             user_reset  10.0.0.9        2  2030-01-02T03:04:02.000Z\n\n\
+             Latest: 10.0.0.1 -> 10.0.0.9, hb_timeout (\\u{{1b}}[2J)\n\
+             Advice: {}\n",
+            DropReason::HbTimeout.advice()
+        );
+        assert_eq!(summary(&Report { connections: all.into(), ..Report::default() }), wanted);
+    }
+}

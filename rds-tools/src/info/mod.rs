@@ -1,0 +1,173 @@
+//! `rds-info`: the daemon's state as tables, JSON, a stream of events or a live view.
+
+mod bonding;
+mod drops;
+mod events;
+mod screen;
+mod tables;
+mod watch;
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::{Args, Parser, value_parser};
+pub(crate) use drops::{advice, cause};
+use ipnet::IpNet;
+use rds_client::control::Report;
+
+use crate::args::{self, Locator};
+use crate::output;
+
+/// Shows the sockets, connections and drops of a running rdsd
+#[derive(Debug, Parser)]
+#[command(name = "rds-info", version)]
+#[command(after_help = "With no table named, it prints all of them. Times are in UTC.")]
+pub struct Cli {
+    /// Print JSON: one object, a list for --reasons, or an object a line for --events
+    #[arg(long)]
+    json: bool,
+    /// Show only what concerns this peer, or network such as 10.0.0.0/24; may be repeated
+    #[arg(long, value_name = "ADDR", value_parser = network)]
+    peer: Vec<IpNet>,
+    /// Accepted for compatibility; IPv6 is always shown
+    #[arg(short, long)]
+    all: bool,
+    /// List every drop reason with its advice; needs no daemon
+    #[arg(long, conflicts_with_all = ["Selection", "events", "watch", "peer"])]
+    reasons: bool,
+    /// Print events as they happen
+    #[arg(long, conflicts_with_all = ["Selection", "watch"])]
+    events: bool,
+    /// With --events: stop after this many, and fail if --timeout comes first
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    #[arg(requires = "events", conflicts_with_all = ["Selection", "watch", "reasons"])]
+    count: Option<u64>,
+    /// With --events: stop after this long
+    #[arg(long, value_name = "SECONDS", value_parser = args::time)]
+    #[arg(requires = "events", conflicts_with_all = ["Selection", "watch", "reasons"])]
+    timeout: Option<Duration>,
+    /// Show a live view of connections and drops in the terminal
+    #[arg(long, conflicts_with_all = ["Selection", "json"])]
+    watch: bool,
+    /// With --watch: the time between updates [default: 1]
+    #[arg(long, value_name = "SECONDS", value_parser = args::positive_time)]
+    #[arg(requires = "watch", conflicts_with_all = ["Selection", "json", "events", "reasons"])]
+    interval: Option<Duration>,
+    #[command(flatten)]
+    daemon: Locator,
+    #[command(flatten)]
+    tables: Selection,
+}
+
+/// The tables that were asked for.
+#[derive(Args, Debug, Default, PartialEq)]
+#[command(next_help_heading = "Tables")]
+struct Selection {
+    /// Counters
+    #[arg(short, long)]
+    counters: bool,
+    /// The addresses served
+    #[arg(short, long)]
+    listeners: bool,
+    /// Bonding groups, and where each of their addresses is
+    #[arg(short, long)]
+    bonding: bool,
+    /// Sockets
+    #[arg(short = 'k', long)]
+    sockets: bool,
+    /// Connections
+    #[arg(short = 'n', long)]
+    connections: bool,
+    /// Paths: when each connection came up, and why it last dropped
+    #[arg(short, long)]
+    paths: bool,
+    /// Messages delivered and not read
+    #[arg(short, long)]
+    receive_queue: bool,
+    /// Messages not yet written to a link
+    #[arg(short, long)]
+    send_queue: bool,
+    /// Messages written and not acknowledged
+    #[arg(short = 't', long)]
+    retransmit_queue: bool,
+    /// TCP links
+    #[arg(short = 'T', long)]
+    tcp: bool,
+    /// RDMA links
+    #[arg(short = 'I', long)]
+    ib: bool,
+    /// The latest drops of each connection, oldest first
+    #[arg(short = 'H', long)]
+    history: bool,
+    /// Drops summed by reason and peer, with advice for the latest
+    #[arg(short, long)]
+    drops: bool,
+}
+
+impl Selection {
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    fn names_a_queue(&self) -> bool {
+        self.receive_queue || self.send_queue || self.retransmit_queue
+    }
+}
+
+fn network(text: &str) -> Result<IpNet, &'static str> {
+    let single = args::address(text).map(IpNet::from);
+    single.or(text.parse()).map_err(|_| "expected an IP address, or a network such as 10.0.0.0/24")
+}
+
+/// The peers that were asked for. None means all.
+#[derive(Clone, Debug)]
+struct Peers(Vec<IpNet>);
+
+impl Peers {
+    fn include(&self, peer: IpAddr) -> bool {
+        self.0.is_empty() || self.0.iter().any(|network| network.contains(&peer))
+    }
+
+    /// Leaves out what concerns other peers, and puts the rest in a steady order.
+    fn narrow(&self, mut report: Report) -> Report {
+        report.connections.retain(|connection| self.include(connection.remote));
+        report.connections.sort_by_key(|c| (c.local, c.remote, c.tos));
+        report.sockets.retain(|socket| socket.connected.is_none_or(|to| self.include(to.ip())));
+        report.sockets.sort_by_key(|socket| (socket.bound, socket.inode));
+        if let Some(queues) = &mut report.queues {
+            for queue in [&mut queues.receive, &mut queues.send, &mut queues.retransmit] {
+                queue.retain(|message| self.include(message.remote.ip()));
+            }
+        }
+        report
+    }
+}
+
+/// Runs the command.
+pub fn run(cli: Cli) -> Result<()> {
+    if cli.reasons {
+        return drops::print_reasons(cli.json);
+    }
+    let (mut daemon, peers) = (cli.daemon.connect()?, Peers(cli.peer.clone()));
+    if cli.events {
+        return events::follow(daemon, &cli, &peers);
+    }
+    if cli.watch {
+        return watch::run(daemon.path(), peers, cli.interval.unwrap_or(Duration::from_secs(1)));
+    }
+    let queues = cli.tables.names_a_queue() || cli.tables.is_empty() && !cli.json;
+    let report =
+        peers.narrow(if queues { daemon.report_with_queues()? } else { daemon.report()? });
+    if cli.json {
+        return output::json(&report);
+    }
+    output::print(&tables::render(&report, &cli.tables))?;
+    if report.queues.is_some_and(|queues| queues.truncated) {
+        output::note("rds-info: the queues hold more messages than are listed");
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod sample;

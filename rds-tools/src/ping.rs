@@ -1,0 +1,218 @@
+//! `rds-ping`: empty messages to port 0, which every RDS host answers.
+
+use std::collections::VecDeque;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use clap::{Parser, value_parser};
+use rds_client::control::{ConnectionState, Report};
+use rds_client::{Daemon, RdsSocket};
+
+use crate::args::{self, Locator};
+use crate::interrupt::{Interrupt, is_pause};
+use crate::{info, output, text};
+
+/// The longest that a signal between two calls can go unnoticed.
+const TICK: Duration = Duration::from_millis(200);
+
+/// Checks that a host answers over RDS, and times the round trip
+#[derive(Debug, Parser)]
+#[command(name = "rds-ping", version)]
+#[command(after_help = "Exits with 0 if all COUNT pings were answered, or without -c if any was.")]
+pub struct Cli {
+    /// Stop after this many pings [default: run until interrupted]
+    #[arg(short, long, value_parser = value_parser!(u64).range(1..))]
+    count: Option<u64>,
+    /// The time between pings; with 0, each follows the answer to the last
+    #[arg(short, long, value_name = "SECONDS", default_value = "1", value_parser = args::time)]
+    interval: Duration,
+    /// Send from this address [default: one that rdsd serves and that leads to PEER]
+    #[arg(short = 'I', long, value_parser = args::address)]
+    local: Option<IpAddr>,
+    /// The type of service, or lane; only RDMA has more than lane 0
+    #[arg(short = 'Q', long, default_value_t = 0)]
+    tos: u8,
+    /// How long to wait for an answer before saying what is wrong, or giving up on the last ping
+    #[arg(short = 'W', long, value_name = "SECONDS", default_value = "3")]
+    #[arg(value_parser = args::positive_time)]
+    timeout: Duration,
+    /// An IP address or a host name
+    peer: String,
+    #[command(flatten)]
+    daemon: Locator,
+}
+
+/// Runs the command.
+pub fn run(cli: Cli) -> Result<()> {
+    let mut daemon = cli.daemon.connect()?;
+    let (local, peer) = choose_ends(&cli, &daemon.report()?)?;
+    let socket = args::bind(daemon.path(), local, 0)?;
+    socket.set_tos(cli.tos)?;
+    let now = Instant::now();
+    let mut pinger = Pinger {
+        cli: &cli,
+        socket,
+        ends: (local, peer),
+        waiting: VecDeque::new(),
+        sent: 0,
+        last_sent: now,
+        last_news: now,
+        times: Times::default(),
+    };
+    let outcome = pinger.run(&Interrupt::catch()?);
+    // Or the daemon would go on trying to deliver them. A daemon that is gone is not waited for.
+    if !pinger.waiting.is_empty() && Daemon::at(daemon.path()).is_ok() {
+        let _ = pinger.socket.cancel_all();
+    }
+    outcome?;
+    pinger.conclude()
+}
+
+fn choose_ends(cli: &Cli, report: &Report) -> Result<(IpAddr, IpAddr)> {
+    let found = (cli.peer.as_str(), 0).to_socket_addrs();
+    let found = found.with_context(|| format!("cannot resolve {:?}", cli.peer))?;
+    let peers: Vec<_> = found.map(|peer| peer.ip().to_canonical()).collect();
+    let served: Vec<_> = report.listeners.iter().map(|listener| listener.address).collect();
+    let ends = |&peer: &IpAddr| match cli.local {
+        Some(local) => (local.is_ipv4() == peer.is_ipv4()).then_some((local, peer)),
+        None => Some((source_for(peer, &served)?, peer)),
+    };
+    peers.iter().find_map(ends).with_context(|| match cli.local {
+        Some(local) => format!("{} is not in the address family of {local}", cli.peer),
+        None => format!("rdsd serves no address in the family of {}", cli.peer),
+    })
+}
+
+/// The source that the routing table suggests, if the daemon serves it, or else one that it does.
+fn source_for(peer: IpAddr, served: &[IpAddr]) -> Option<IpAddr> {
+    let (any, loopback): (IpAddr, IpAddr) = match peer {
+        IpAddr::V4(_) => (Ipv4Addr::UNSPECIFIED.into(), Ipv4Addr::LOCALHOST.into()),
+        IpAddr::V6(_) => (Ipv6Addr::UNSPECIFIED.into(), Ipv6Addr::LOCALHOST.into()),
+    };
+    if served.is_empty() {
+        return Some(loopback);
+    }
+    // Connecting a UDP socket looks the route up, and sends nothing.
+    let probe = UdpSocket::bind((any, 0)).ok().filter(|probe| probe.connect((peer, 1)).is_ok());
+    let routed = probe.and_then(|probe| Some(probe.local_addr().ok()?.ip()));
+    let family = served.iter().copied().filter(|address| address.is_ipv4() == peer.is_ipv4());
+    family.min_by_key(|&a| (Some(a) != routed, a.is_loopback() != peer.is_loopback()))
+}
+
+#[derive(Default)]
+struct Times {
+    count: u64,
+    least: Option<Duration>,
+    most: Duration,
+    sum: Duration,
+}
+
+struct Pinger<'a> {
+    cli: &'a Cli,
+    socket: RdsSocket,
+    ends: (IpAddr, IpAddr),
+    /// When each unanswered ping left. Answers carry no number, but they come in order.
+    waiting: VecDeque<Instant>,
+    sent: u64,
+    last_sent: Instant,
+    /// The latest answer or complaint, or the start of the present wait.
+    last_news: Instant,
+    times: Times,
+}
+
+impl Pinger<'_> {
+    fn run(&mut self, interrupt: &Interrupt) -> Result<()> {
+        while !interrupt.is_raised() {
+            let all_sent = Some(self.sent) == self.cli.count;
+            let held = self.cli.interval.is_zero() && !self.waiting.is_empty();
+            let until_due = match self.sent {
+                0 => Duration::ZERO,
+                _ if all_sent || held => TICK,
+                _ => self.cli.interval.saturating_sub(self.last_sent.elapsed()),
+            };
+            let overdue = |since: Instant| since.elapsed() >= self.cli.timeout;
+            let hopeless =
+                overdue(self.last_sent) && (all_sent || held && self.cli.count.is_some());
+            if all_sent && self.waiting.is_empty() || hopeless {
+                break;
+            }
+            if !self.waiting.is_empty() && overdue(self.last_news) {
+                output::note(&format!("no answer yet{}", self.diagnosis()));
+                self.last_news = Instant::now();
+            }
+            let sent = until_due.is_zero() && self.send()?;
+            let wait = match (sent, until_due.is_zero()) {
+                (true, _) => Duration::from_nanos(1),
+                (false, true) => TICK,
+                (false, false) => until_due.min(TICK),
+            };
+            self.receive(wait)?;
+        }
+        Ok(())
+    }
+
+    /// Whether there was room for a ping.
+    fn send(&mut self) -> Result<bool> {
+        let now = Instant::now();
+        match self.socket.try_send_to(&[], SocketAddr::new(self.ends.1, 0)) {
+            Err(error) if is_pause(&error) => return Ok(false),
+            result => result.with_context(|| format!("cannot send to {}", self.ends.1))?,
+        };
+        if self.waiting.is_empty() {
+            self.last_news = now;
+        }
+        self.waiting.push_back(now);
+        (self.sent, self.last_sent) = (self.sent + 1, now);
+        Ok(true)
+    }
+
+    fn receive(&mut self, wait: Duration) -> Result<()> {
+        self.socket.set_read_timeout(Some(wait))?;
+        let from = match self.socket.recv_from(&mut []) {
+            Err(error) if is_pause(&error) => return Ok(()),
+            result => result?.1,
+        };
+        let answers = from == SocketAddr::new(self.ends.1, 0);
+        let Some(left) = answers.then(|| self.waiting.pop_front()).flatten() else { return Ok(()) };
+        let (time, times) = (left.elapsed(), &mut self.times);
+        self.last_news = Instant::now();
+        times.count += 1;
+        times.least = Some(times.least.map_or(time, |least| least.min(time)));
+        (times.most, times.sum) = (times.most.max(time), times.sum + time);
+        output::line(&format!("{:4}: {} usec", times.count, time.as_micros()))
+    }
+
+    /// What the daemon knows about the silence, to follow a sentence.
+    fn diagnosis(&self) -> String {
+        let report = match self.cli.daemon.connect().and_then(|mut daemon| daemon.report()) {
+            Ok(report) => report,
+            Err(error) => return format!(": {error}"),
+        };
+        let ours = report.connections.iter().filter(|c| (c.local, c.remote) == self.ends);
+        let Some(connection) = ours.min_by_key(|c| c.tos != self.cli.tos) else {
+            return String::new();
+        };
+        let state = connection.state;
+        match connection.history.last().filter(|_| state != ConnectionState::Up) {
+            None => format!(": the connection is {state}"),
+            Some(drop) => {
+                let advice = info::advice(&drop.reason);
+                format!(": the connection is {state} after {}. {advice}", info::cause(drop))
+            }
+        }
+    }
+
+    fn conclude(&self) -> Result<()> {
+        let (Times { count, least, most, sum }, (local, peer)) = (&self.times, self.ends);
+        let mut summary = format!("{local} -> {peer}: {} sent, {count} answered", self.sent);
+        if let Some(least) = *least {
+            let [least, mean, most] = [least, sum.div_f64(*count as f64), *most].map(text::span);
+            summary += &format!(", min {least}, mean {mean}, max {most}");
+        }
+        output::line(&summary)?;
+        let enough = *count >= self.cli.count.unwrap_or(1);
+        ensure!(enough, "{peer} did not answer every ping{}", self.diagnosis());
+        Ok(())
+    }
+}
