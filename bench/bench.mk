@@ -1,0 +1,6 @@
+.PHONY: bench
+
+# BENCH holds the arguments of bench/run.py.
+bench: build
+	@[ ! -f /etc/debian_version ] || tests/apt-install gcc libc6-dev libzmq3-dev perftest python3 qperf ucx-utils
+	python3 bench/run.py $(BENCH)

@@ -1,0 +1,169 @@
+"""Starts daemons and peers, and takes one measurement at a time."""
+
+from __future__ import annotations
+
+import json
+import os
+import random
+import resource
+import socket
+import subprocess
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
+BINARIES = TARGET / "release"
+HELPERS = TARGET / "bench"
+PRELOAD = BINARIES / "librds_preload.so"
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Messages a second or microseconds, and the CPU microseconds that each message took."""
+
+    value: float
+    cpu: float | None = None
+
+
+@dataclass(frozen=True)
+class Daemon:
+    socket: Path
+    pid: int
+
+    def cpu_seconds(self) -> float:
+        threads = Path(f"/proc/{self.pid}/task").iterdir()
+        return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
+
+
+def build_helpers() -> None:
+    HELPERS.mkdir(parents=True, exist_ok=True)
+    for output, arguments in (
+        ("baseline", ["baseline.c", "-lzmq"]),
+        ("delay.so", ["-shared", "-fPIC", "delay.c", "-ldl"]),
+    ):
+        command = ["cc", "-O2", "-o", str(HELPERS / output), *arguments]
+        subprocess.run(command, cwd=ROOT / "bench", check=True)
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def output_of(command: Sequence[object], env: Mapping[str, str] | None = None) -> str:
+    words = [str(word) for word in command]
+    full = {**os.environ, **(env or {})}
+    return subprocess.check_output(words, env=full, text=True, timeout=300)
+
+
+@contextmanager
+def daemons(
+    *addresses: Sequence[str], env: Mapping[str, str] | None = None
+) -> Iterator[list[Daemon]]:
+    """One daemon for each list of addresses. Only the TCP port differs from the defaults."""
+    port = free_port()
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(TemporaryDirectory(dir="/dev/shm")))
+        started = []
+        for number, own in enumerate(addresses):
+            path = folder / f"{number}.sock"
+            command = [str(BINARIES / "rdsd"), "--socket", str(path)]
+            command += ["--set", f"tcp.port={port}", "--set", "log.level=error"]
+            command += [word for address in own for word in ("--listen", address)]
+            process = stack.enter_context(
+                subprocess.Popen(command, env={**os.environ, **(env or {})})
+            )
+            stack.callback(process.terminate)
+            while not path.exists():
+                if process.poll() is not None:
+                    raise RuntimeError("rdsd did not start")
+                time.sleep(0.01)
+            started.append(Daemon(path, process.pid))
+        yield started
+
+
+def children_cpu() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def baseline(
+    mode: str, test: str, size: int, seconds: float, pair: Sequence[Daemon] = (), delay_ns: int = 0
+) -> Sample:
+    """One run of baseline.c. In `rds` mode it is preloaded, and its two sides use `pair`."""
+    env = {}
+    if pair:
+        libraries = [HELPERS / "delay.so"] * bool(delay_ns) + [PRELOAD]
+        env = {
+            "LD_PRELOAD": " ".join(map(str, libraries)),
+            "DELAY_NS": str(delay_ns),
+            "RDSD_SOCKET": str(pair[0].socket),
+            "PEER_RDSD_SOCKET": str(pair[-1].socket),
+        }
+
+    def cpu() -> float:
+        return children_cpu() + sum(daemon.cpu_seconds() for daemon in pair)
+
+    before = cpu()
+    value = float(output_of([HELPERS / "baseline", mode, test, size, seconds], env).split()[0])
+    per_second = (cpu() - before) / seconds
+    return Sample(value, per_second * (value if test == "lat" else 1e6 / value))
+
+
+def ucx(test: str, size: int) -> Sample:
+    """ucx_perftest over TCP on loopback. It polls without a pause, on both sides."""
+    env = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo", "UCX_LOG_LEVEL": "error"}
+    common = ["ucx_perftest", "-p", str(free_port())]
+    count = max(500, min(30_000, (1 << 29) // size))
+    kind = "tag_lat" if test == "lat" else "tag_bw"
+    client = [*common, "127.0.0.1", "-t", kind, "-s", size, "-n", count, "-w", count // 10]
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(common, env={**os.environ, **env}, stdout=quiet, stderr=quiet) as server:
+        try:
+            time.sleep(0.3)
+            fields = output_of([*client, "-f", "-v"], env).split("\n")[-2].split(",")
+        finally:
+            server.terminate()
+    # Its latency is half a round trip.
+    value = 2 * float(fields[1]) if test == "lat" else float(fields[-1])
+    return Sample(value, 2 * (value if test == "lat" else 1e6 / value))
+
+
+def rds_bench(seconds: float, *arguments: object) -> dict[str, Any]:
+    """The result of one test of rds-bench, which uses the Rust API and its own daemons."""
+    command = [BINARIES / "rds-bench", "--json", "--quiet", "--time", seconds, *arguments]
+    result: dict[str, Any] = json.loads(output_of(command, {"TMPDIR": "/dev/shm"}))
+    return result
+
+
+def idle_share(connections: int, seconds: float) -> Sample:
+    """The percentage of a core that a daemon uses to keep idle connections alive."""
+    network = f"127.{random.randrange(1, 250)}.{random.randrange(250)}"
+    far = [f"{network}.{2 + number}" for number in range(connections)]
+    with daemons([f"{network}.1"], far) as (near, _):
+        for address in far:
+            output_of([BINARIES / "rds-ping", "-c", 1, address], {"RDSD_SOCKET": str(near.socket)})
+        time.sleep(2)
+        before = near.cpu_seconds()
+        time.sleep(seconds)
+        return Sample(100 * (near.cpu_seconds() - before) / seconds)
+
+
+def lab(rounds: int, seconds: int) -> dict[tuple[str, str, str, int], list[Sample]]:
+    """By transport, stack, qperf test and size: bytes a second, or nanoseconds one way."""
+    guest = f"{ROOT / 'bench/guest'} {BINARIES} {rounds} {seconds}"
+    command = [str(ROOT / "tests/lab/pair"), guest, guest]
+    text = subprocess.check_output(command, env={**os.environ, "LAB_TIMEOUT": "900"}, text=True)
+    results: dict[tuple[str, str, str, int], list[Sample]] = {}
+    for words in map(str.split, text.splitlines()):
+        if words[1:2] == ["result"] and float(words[6]) > 0:
+            key = (words[2], words[3], words[4], int(words[5]))
+            results.setdefault(key, []).append(Sample(float(words[6])))
+    return results

@@ -1,0 +1,158 @@
+//! What applications do with their sockets, and what they should not.
+
+use std::fs::File;
+use std::io::IoSlice;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::Ordering::Relaxed;
+
+use arbitrary::{Result, Unstructured};
+use rds_ipc::shm::{ClientPage, QueuePage, signal};
+use rds_ipc::{Blocking, Endpoint, Received};
+use rdsd::engine::{Credentials, Engine, SocketNumber};
+use rustix::net::{self, RecvFlags, SendFlags};
+
+use crate::rig::{LOCAL, PORTS, REMOTE, Rig};
+use crate::{damage, literal, size};
+
+const MAX_SOCKETS: usize = 6;
+
+pub struct Application {
+    number: SocketNumber,
+    descriptor: OwnedFd,
+    pub endpoint: Endpoint,
+    file: File,
+    /// Once it has damaged its own memory, the library is of no more use to it.
+    rogue: bool,
+}
+
+impl Application {
+    pub fn open(engine: &mut Engine, uid: u32, address: Option<SocketAddr>) -> Option<Self> {
+        let opened = engine.open_socket(Credentials { uid, pid: 0 }).ok()?;
+        let endpoint = Endpoint::from_new_files(&opened.files, None).expect("the files are new");
+        let _ = address.map(|address| engine.bind(opened.number, address, None));
+        let [file, ..] = opened.files;
+        let (number, descriptor) = (opened.number, opened.descriptor);
+        Some(Self { number, descriptor, endpoint, file: file.into(), rogue: false })
+    }
+
+    pub fn send(&self, to: Option<SocketAddr>, payload: &[u8]) -> bool {
+        self.endpoint.send(&self.descriptor, to, &[IoSlice::new(payload)], Blocking::No).is_ok()
+    }
+
+    /// The next message, after whatever notices come before it.
+    pub fn receive(&self) -> Option<(SocketAddr, Vec<u8>)> {
+        let copy = |item: Received<'_>| match item {
+            Received::Message(message) => Some((message.source(), message.payload.to_vec())),
+            _ => None,
+        };
+        let next = || self.endpoint.receive(&self.descriptor, Blocking::No, false, copy).ok();
+        std::iter::from_fn(next).flatten().next()
+    }
+
+    /// Keeps the socket open, and never touches its files again.
+    pub fn into_descriptor(self) -> OwnedFd {
+        self.descriptor
+    }
+}
+
+pub fn destination(script: &mut Unstructured<'_>) -> Result<SocketAddr> {
+    let ip = *script.choose(&[REMOTE[0], REMOTE[1], LOCAL[0].0, LOCAL[1].0])?;
+    Ok((ip, *script.choose(&PORTS)?).into())
+}
+
+pub fn act(rig: &mut Rig, script: &mut Unstructured<'_>) -> Result<()> {
+    let (choice, count) = (script.int_in_range(0..=15)?, rig.applications.len());
+    if count == 0 || (choice == 0 && count < MAX_SOCKETS) {
+        let address = (script.choose(&LOCAL)?.0, *script.choose(&PORTS)?).into();
+        let opened = rig.engine.with(|engine| Application::open(engine, 1, Some(address)));
+        rig.applications.extend(opened);
+        return Ok(());
+    }
+    let index = script.choose_index(count)?;
+    let Application { number, ref endpoint, rogue, .. } = rig.applications[index];
+    match choice {
+        1 => {
+            let closed = rig.applications.remove(index);
+            if !rogue && script.arbitrary()? {
+                closed.endpoint.announce_close(closed.descriptor.as_fd());
+            }
+        }
+        2 => {
+            let to = if script.arbitrary()? { Some(destination(script)?) } else { None };
+            let _ = rig.engine.with(|engine| engine.cancel(number, to));
+        }
+        3 => {
+            let sizes = [None, Some(0), Some(10_000), Some(u32::MAX)];
+            let (send, receive) = (*script.choose(&sizes)?, *script.choose(&sizes)?);
+            let _ = rig.engine.with(|engine| engine.set_buffers(number, send, receive));
+        }
+        _ if rogue => {}
+        4 => {
+            let page = endpoint.options();
+            let options = [&page.tos, &page.report_undelivered, &page.monitor_congestion];
+            script.choose(&options)?.fetch_xor(1, Relaxed);
+        }
+        5..=7 => {
+            for _ in 0..script.int_in_range(1..=16)? {
+                rig.applications[index].receive();
+            }
+        }
+        _ => {
+            let (to, payload) = (destination(script)?, vec![0x5a; size(script)?]);
+            for _ in 0..script.int_in_range(1..=8)? {
+                rig.applications[index].send(Some(to), &payload);
+            }
+        }
+    }
+    rig.maybe_settle(script)
+}
+
+pub fn misbehave(rig: &mut Rig, script: &mut Unstructured<'_>) -> Result<()> {
+    let Ok(index) = script.choose_index(rig.applications.len()) else { return act(rig, script) };
+    let application = &mut rig.applications[index];
+    application.rogue = true;
+    let Application { descriptor, endpoint, file, .. } = application;
+    let bell = match script.int_in_range(0..=7)? {
+        0 => literal(script)?,
+        1 => {
+            let _ = net::recv(&descriptor, &mut [0u8; 0], RecvFlags::DONTWAIT);
+            &[]
+        }
+        _ => {
+            damage::to_file(file, ClientPage::RING_OFFSET, script)?;
+            &[]
+        }
+    };
+    let doorbell = signal::doorbell_address(endpoint.status().doorbell.load(Relaxed));
+    let _ = doorbell.and_then(|to| net::sendto(descriptor, bell, SendFlags::DONTWAIT, &to));
+    rig.maybe_settle(script)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::FileExt;
+
+    use super::*;
+
+    #[test]
+    fn a_same_host_log_that_has_delivered_more_than_it_has_sent_is_set_aside() {
+        const NEXT_EXPECTED: u64 = 96;
+        let (rig, address) = (Rig::new(), Some((LOCAL[0].0, PORTS[0]).into()));
+        let application = rig.engine.with(|engine| Application::open(engine, 1, address)).unwrap();
+        rig.engine
+            .with(|engine| engine.set_buffers(application.number, Some(1 << 20), None))
+            .unwrap();
+        // More than its receive ring takes, so that some stay in the log.
+        (0..8).for_each(|_| assert!(application.send(address, &[0; 65_536])));
+        let rig = rig.replace(|folder| {
+            for path in folder.read_dir().unwrap().map(|entry| entry.unwrap().path()) {
+                if path.extension().is_some_and(|kind| kind == "log") {
+                    let log = File::options().write(true).open(path).unwrap();
+                    log.write_all_at(&1000_u64.to_ne_bytes(), NEXT_EXPECTED).unwrap();
+                }
+            }
+        });
+        assert_eq!(rig.finish()["state_set_aside"], 1);
+    }
+}

@@ -1,0 +1,85 @@
+//! Fuzz targets for everything that rdsd reads from others.
+//!
+//! Each reads its input as a script, and plays it against the daemon's real engine and state
+//! folder. Transports are scripted, so no packet leaves the process. A target panics if the engine
+//! does, or never comes to rest, or writes something malformed, or harms a bystander.
+
+mod application;
+mod cm;
+mod control;
+mod damage;
+mod network;
+mod peer;
+mod rig;
+
+use std::collections::BTreeMap;
+
+use arbitrary::{Result, Unstructured};
+
+pub use cm::cm;
+pub use control::control;
+use rig::Rig;
+
+/// The daemon's counters, which show how far an input got.
+pub type Counters = BTreeMap<String, u64>;
+
+/// One step of a script.
+type Move = fn(&mut Rig, &mut Unstructured<'_>) -> Result<()>;
+
+/// Steps in one script, so that every input is quick.
+const MAX_MOVES: usize = 200;
+
+fn play(rig: &mut Rig, script: &mut Unstructured<'_>, most: usize, moves: &[Move]) {
+    for _ in 0..most {
+        if script.is_empty() || script.choose(moves).and_then(|step| step(rig, script)).is_err() {
+            break;
+        }
+    }
+}
+
+/// Peers that send any frames and bytes, on links that come, block and fail at any moment.
+pub fn wire(data: &[u8]) -> Counters {
+    let mut rig = Rig::new();
+    let moves: [Move; 5] = [peer::act, peer::act, peer::act, application::act, Rig::act];
+    play(&mut rig, &mut Unstructured::new(data), MAX_MOVES, &moves);
+    rig.finish()
+}
+
+/// Applications that overwrite and truncate their shared memory while it is in use.
+pub fn shm(data: &[u8]) -> Counters {
+    let mut rig = Rig::new();
+    let moves: [Move; 5] =
+        [application::act, application::act, application::misbehave, peer::act, Rig::act];
+    play(&mut rig, &mut Unstructured::new(data), MAX_MOVES, &moves);
+    rig.finish()
+}
+
+/// A daemon dies with work in progress, its files are damaged, and another takes over.
+pub fn recovery(data: &[u8]) -> Counters {
+    let (mut rig, script) = (Rig::new(), &mut Unstructured::new(data));
+    let moves: [Move; 4] = [application::act, application::act, peer::act, Rig::act];
+    let before = script.int_in_range(0..=30).unwrap_or_default();
+    play(&mut rig, script, before, &moves);
+    let mut rig = rig.replace(|folder| {
+        for _ in 0..script.int_in_range(1..=8).unwrap_or_default() {
+            let _ = damage::to_folder(folder, script);
+        }
+    });
+    play(&mut rig, script, MAX_MOVES / 4, &moves);
+    rig.finish()
+}
+
+/// A size of message. Most are small, so that the large ones do not take all the time.
+fn size(script: &mut Unstructured<'_>) -> Result<usize> {
+    Ok(match script.arbitrary::<u8>()? {
+        small @ ..224 => small.into(),
+        medium @ ..255 => usize::from(medium - 223) * 1021,
+        255 => *script.choose(&[4096, 8192, 65_536, 300_000, (1 << 20) - 1, 1 << 20])?,
+    })
+}
+
+/// Up to 255 bytes of the script as they are.
+fn literal<'a>(script: &mut Unstructured<'a>) -> Result<&'a [u8]> {
+    let len = usize::from(script.arbitrary::<u8>()?);
+    script.bytes(len.min(script.len()))
+}

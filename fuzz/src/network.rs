@@ -1,0 +1,182 @@
+//! A transport whose links the script controls.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{IoSlice, Read};
+use std::net::IpAddr;
+use std::os::fd::BorrowedFd;
+use std::rc::Rc;
+
+use rds_proto::transport::{Event, Greeting, LinkId, LinkInfo, ListenError, Transport};
+use rds_proto::wire::{Extensions, HEADER_LEN, Header, PING_PORT};
+use rds_proto::{ConnKey, DropReason, Failure, Time, TransportKind};
+
+#[derive(Default)]
+pub struct Link {
+    pub established: bool,
+    pub failure: Option<Failure>,
+    pub incoming: VecDeque<u8>,
+    /// Bytes that the daemon may still write.
+    pub room: usize,
+    /// The most that one read gives.
+    pub stride: usize,
+    pub in_flight: usize,
+    /// The last sequence that the script gave a frame.
+    pub sent: u64,
+    /// What the daemon has written: its generation, last sequence and last ping's port.
+    pub generation: u32,
+    pub received: u64,
+    pub ping: u16,
+    /// The part of a header that it has written, and the payload still to come.
+    header: Vec<u8>,
+    payload: usize,
+}
+
+impl Link {
+    /// Whatever happens, the daemon writes whole, valid frames.
+    fn take(&mut self, mut bytes: &[u8]) {
+        while !bytes.is_empty() {
+            let skipped = self.payload.min(bytes.len());
+            let wanted = (HEADER_LEN - self.header.len()).min(bytes.len() - skipped);
+            self.payload -= skipped;
+            self.header.extend(&bytes[skipped..][..wanted]);
+            bytes = &bytes[skipped + wanted..];
+            if let Some(&header) = Header::peek(&self.header) {
+                self.payload = header.check().expect("the daemon wrote a bad header");
+                self.received = self.received.max(header.sequence.get());
+                if header.destination == PING_PORT {
+                    let identity = Extensions::parse(&header.extensions).rdsd;
+                    self.generation = identity.map_or(self.generation, |own| own.generation);
+                    self.ping = header.source.get();
+                }
+                self.header.clear();
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Network {
+    /// The open links, oldest first.
+    pub links: BTreeMap<LinkId, (TransportKind, Link)>,
+    pub events: Vec<(TransportKind, Event)>,
+    /// What answers on RDMA. With `None`, attempts on every transport hang.
+    pub answer: Option<Greeting>,
+    made: u64,
+}
+
+impl Network {
+    fn open(&mut self, kind: TransportKind) -> LinkId {
+        self.made += 1;
+        let link = Link { room: usize::MAX, stride: usize::MAX, sent: 1, ..Link::default() };
+        self.links.insert(LinkId(self.made), (kind, link));
+        LinkId(self.made)
+    }
+
+    pub fn knock(&mut self, kind: TransportKind, key: ConnKey) {
+        let link = self.open(kind);
+        self.events.push((kind, Event::Incoming { link, key }));
+    }
+
+    fn establish(&mut self, id: LinkId) {
+        let Some(((kind, link), answer)) = self.links.get_mut(&id).zip(self.answer) else { return };
+        let greeting = if kind.is_rdma() { answer } else { Greeting::Unknown };
+        link.established = true;
+        self.events.push((*kind, Event::Established { link: id, greeting }));
+    }
+
+    pub fn feed(&mut self, id: LinkId, bytes: &[u8]) {
+        let usable = |(_, link): &&mut (_, Link)| link.established && link.failure.is_none();
+        if let Some((kind, link)) = self.links.get_mut(&id).filter(usable) {
+            link.incoming.extend(bytes);
+            self.events.push((*kind, Event::Readable(id)));
+        }
+    }
+
+    pub fn fail(&mut self, id: LinkId) {
+        let Some((kind, link)) = self.links.get_mut(&id) else { return };
+        let reason = if kind.is_rdma() {
+            DropReason::IbDisconnectedEvent
+        } else {
+            DropReason::TcpStateClose
+        };
+        let failure = reason.with("by the script");
+        if link.failure.replace(failure.clone()).is_none() {
+            self.events.push((*kind, Event::Failed { link: id, failure }));
+        }
+    }
+}
+
+/// One transport's view of the network.
+pub struct Scripted(pub TransportKind, pub Rc<RefCell<Network>>);
+
+impl Transport for Scripted {
+    fn listen(&mut self, _: IpAddr) -> Result<(), ListenError> {
+        Ok(())
+    }
+
+    fn unlisten(&mut self, _: IpAddr) {}
+
+    fn connect(&mut self, _: ConnKey) -> Result<LinkId, Failure> {
+        let mut network = self.1.borrow_mut();
+        let link = network.open(self.0);
+        network.establish(link);
+        Ok(link)
+    }
+
+    fn accept(&mut self, link: LinkId) -> Result<(), Failure> {
+        self.1.borrow_mut().establish(link);
+        Ok(())
+    }
+
+    fn write(&mut self, id: LinkId, slices: &[IoSlice<'_>]) -> Result<usize, Failure> {
+        let mut network = self.1.borrow_mut();
+        let Some((_, link)) = network.links.get_mut(&id) else { return Ok(0) };
+        link.failure.clone().map_or(Ok(()), Err)?;
+        let before = link.room;
+        for slice in slices {
+            let taken = &slice[..slice.len().min(link.room)];
+            link.room -= taken.len();
+            link.take(taken);
+        }
+        Ok(before - link.room)
+    }
+
+    fn read(&mut self, id: LinkId, into: &mut [u8]) -> Result<usize, Failure> {
+        let Network { links, events, .. } = &mut *self.1.borrow_mut();
+        let Some((_, link)) = links.get_mut(&id) else { return Ok(0) };
+        link.failure.clone().filter(|_| link.incoming.is_empty()).map_or(Ok(()), Err)?;
+        // A long message in tiny pieces would only take time.
+        let most = into.len().min(link.stride.max(link.incoming.len() / 4));
+        let count = link.incoming.read(&mut into[..most]).expect("memory can be read");
+        if !link.incoming.is_empty() || link.failure.is_some() {
+            events.push((self.0, Event::Readable(id)));
+        }
+        Ok(count)
+    }
+
+    fn in_flight(&self, id: LinkId) -> Option<usize> {
+        Some(self.1.borrow().links.get(&id)?.1.in_flight).filter(|_| !self.0.is_rdma())
+    }
+
+    fn close(&mut self, link: LinkId) {
+        self.1.borrow_mut().links.remove(&link);
+    }
+
+    fn info(&self, _: LinkId) -> Option<LinkInfo> {
+        None
+    }
+
+    fn poll(&mut self, _: Time, events: &mut Vec<Event>) {
+        let mut network = self.1.borrow_mut();
+        events.extend(network.events.extract_if(.., |(kind, _)| *kind == self.0).map(|(_, e)| e));
+    }
+
+    fn prepare_to_sleep(&mut self) -> bool {
+        self.1.borrow().events.is_empty()
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        unreachable!("an engine that is stepped watches no transport")
+    }
+}

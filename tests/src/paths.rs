@@ -1,0 +1,49 @@
+//! Where the things under test are.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+/// The folder of the profile that this test was built in, such as `target/debug`.
+pub fn target_dir() -> PathBuf {
+    let test = env::current_exe().unwrap();
+    test.ancestors().nth(2).expect("tests run from PROFILE/deps").to_owned()
+}
+
+/// One of the workspace's programs. `cargo test` does not build them; `make test` does.
+#[track_caller]
+pub fn binary(name: &str) -> PathBuf {
+    let path = target_dir().join(name);
+    assert!(path.exists(), "{} is missing: run `cargo build --workspace`", path.display());
+    path
+}
+
+/// `librds_preload.so`.
+#[track_caller]
+pub fn preload_library() -> PathBuf {
+    binary("librds_preload.so")
+}
+
+/// A file of the repository, named from its root.
+pub fn source(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap().join(path)
+}
+
+/// `tests/c/NAME.c`, compiled if it has changed. Call it before entering a guest, where the
+/// compiler is slow.
+#[track_caller]
+pub fn c_program(name: &str) -> PathBuf {
+    let (code, folder) = (source(&format!("tests/c/{name}.c")), target_dir().join("c"));
+    let program = folder.join(name);
+    let changed = |path: &Path| fs::metadata(path).and_then(|file| file.modified()).ok();
+    if changed(&program).is_none() || changed(&program) < changed(&code) {
+        fs::create_dir_all(&folder).unwrap();
+        // Renamed into place, because another test may be running or compiling it.
+        let scratch = tempfile::tempdir_in(&folder).unwrap();
+        let fresh = scratch.path().join(name);
+        let flags = ["-O2", "-Wall", "-Wextra", "-pthread", "-o"];
+        crate::run(Command::new("cc").args(flags).arg(&fresh).arg(&code));
+        fs::rename(fresh, &program).unwrap();
+    }
+    program
+}

@@ -1,0 +1,142 @@
+//! Streams through random faults, and a crash at every step of a commit.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::os::unix::process::ExitStatusExt;
+use std::thread;
+use std::time::Duration;
+
+use rds_client::RdsSocket;
+use rds_client::control::ConnectionState;
+use rds_tests::{Daemon, Netns, Process, Signal, address, scale, skip, wait_for, wait_until};
+
+use super::support::*;
+
+#[test]
+fn audited_streams_survive_random_faults() {
+    let Some(netns) = Netns::new() else { return };
+    let seed = scale("RDS_SEED", fastrand::u64(..));
+    println!("RDS_SEED={seed}");
+    let mut random = fastrand::Rng::with_seed(seed);
+    let (a, b) = pair(Daemon::builder().netns(&netns));
+    let audits = Audits::start(&a, &b, ["-r 5000 -m 4096", "-r 200 -m 300000"]);
+    let (mut daemons, mut made) = ([a, b], [0u64; 4]);
+    let faults = scale("RDS_FAULTS", 100);
+    while made.iter().sum::<u64>() < faults {
+        let (victim, kind) = (random.usize(..2), random.usize(..4));
+        // The other faults land in the recovery from the one before.
+        if random.u8(..4) > 0 {
+            let before = counter(&daemons[victim], "recv_messages");
+            wait_until("messages to arrive", || {
+                counter(&daemons[victim], "recv_messages") > before
+            });
+        }
+        thread::sleep(Duration::from_micros(random.u64(..10_000)));
+        let other = daemons[1 - victim].address();
+        let daemon = &mut daemons[victim];
+        match kind {
+            0 => {
+                let from = daemon.address();
+                let killed =
+                    netns.sh(&format!("ss -HKtn state established src {from} dst {other}"));
+                if killed.is_empty() {
+                    continue;
+                }
+            }
+            1 if report(daemon).connections.is_empty() => continue,
+            1 => daemon.reset(other),
+            2 => {
+                daemon.kill();
+                daemon.launch();
+            }
+            _ => daemon.restart(),
+        }
+        made[kind] += 1;
+    }
+    let messages = audits.finish();
+    println!("{messages} messages through {made:?} of ss -K, reset, kill -9 and SIGTERM");
+    assert!(made.iter().all(|&count| count > 0), "a kind of fault never took effect: {made:?}");
+    for daemon in &daemons {
+        assert_eq!(
+            (counter(daemon, "sockets_cut_off"), counter(daemon, "state_set_aside")),
+            (0, 0)
+        );
+    }
+}
+
+/// How many words the journal says that an unfinished commit has.
+fn pending_words(daemon: &Daemon) -> u64 {
+    const COUNT_AT: u64 = 40;
+    let (journal, mut word) = (File::open(&state_files(daemon, "journal")[0]).unwrap(), [0; 8]);
+    journal.read_exact_at(&mut word, COUNT_AT).unwrap();
+    u64::from_ne_bytes(word)
+}
+
+/// Runs the daemon until it dies at that step, or until `done`. Returns whether it died.
+fn crashes_at(daemon: &Daemon, step: u64, done: impl Fn() -> bool) -> bool {
+    let mut process = Process::spawn(daemon.command_line().env("RDSD_CRASH_AT", step.to_string()));
+    let died = wait_for("a crash, or the end of the work", || {
+        if process.is_running() { done().then_some(false) } else { Some(true) }
+    });
+    process.signal(Signal::SIGKILL);
+    let end = process.wait();
+    assert_eq!(end.status.signal(), Some(Signal::SIGKILL as i32), "{end}");
+    died
+}
+
+/// Each round has the daemon copy, send, deliver, acknowledge, loop back and discard messages. It
+/// dies one step later than in the round before, and then at each step of the replay.
+#[test]
+fn a_crash_at_any_step_of_a_commit_or_its_replay_loses_nothing() {
+    if !cfg!(debug_assertions) {
+        return skip("only a debug build of rdsd has RDSD_CRASH_AT");
+    }
+    let options = Daemon::builder().set("socket.linger", "0s").set("reconnect.max_delay", "20ms");
+    let (mut victim, peer) = pair(options);
+    let routes = [(&victim, &peer), (&peer, &victim), (&victim, &victim)];
+    let routes = routes.map(|(from, to)| (from.bind(0), to.bind(0)));
+    let flushed = |(from, _): &(RdsSocket, _)| from.flush_timeout(Duration::ZERO).is_ok();
+    let absent = address();
+    routes.iter().for_each(|(from, to)| expect_no_more(from, to));
+
+    let (mut replay_crashes, mut survivals, mut step) = (0, 0, 0u32);
+    // Batches differ from round to round, so one that needed fewer steps is not yet the end.
+    while survivals < 3 {
+        step += 1;
+        let doomed = victim.bind(0);
+        victim.kill();
+        // Five such messages make each ring grow, or wrap.
+        let numbers = 5 * step..5 * step + 5;
+        routes.iter().for_each(|(from, to)| send_all(from, name(to), numbers.clone(), 1500));
+        send_all(&doomed, (absent, 9).into(), 0..3, 100);
+        drop(doomed);
+
+        let crashed = crashes_at(&victim, step.into(), || routes.iter().all(flushed));
+        survivals = if crashed { 0 } else { survivals + 1 };
+        for replay_step in 1..=pending_words(&victim) {
+            assert!(crashes_at(&victim, replay_step, || false));
+            assert_ne!(pending_words(&victim), 0, "an unfinished replay must be repeated");
+            replay_crashes += 1;
+        }
+        victim.launch();
+        for (from, to) in &routes {
+            expect_all(to, numbers.clone(), 1500);
+            expect_no_more(from, to);
+            from.flush().unwrap();
+        }
+        wait_until("every charge to be returned", || {
+            let report = report(&victim);
+            report.sockets.len() == 4
+                && report.sockets.iter().all(|s| s.send_queued == 0 && s.receive_queued == 0)
+                && report.connections.iter().all(|connection| connection.queued_bytes == 0)
+        });
+        let report = report(&victim);
+        assert_eq!(
+            (report.counters["sockets_cut_off"], report.counters["state_set_aside"]),
+            (0, 0)
+        );
+        assert!(report.connections.iter().any(|c| c.state == ConnectionState::Up));
+    }
+    println!("{step} steps, and {replay_crashes} crashes in replays");
+    assert!(step > 25 && replay_crashes > 50, "{step} steps, {replay_crashes} in replays");
+}

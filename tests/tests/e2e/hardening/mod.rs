@@ -1,0 +1,15 @@
+//! The promises of `docs/guarantees.md`, under abuse.
+
+mod access;
+mod bad_clients;
+mod congestion;
+mod crashes;
+mod damage;
+mod fixture;
+mod footprint;
+mod limits;
+mod liveness;
+mod losses;
+mod restarts;
+mod shortages;
+mod support;

@@ -1,0 +1,22 @@
+//! Tests with real processes and sockets on this machine: one program, a module for each topic.
+
+mod allocations;
+mod bonding;
+mod captures;
+mod delivery;
+mod events;
+mod examples;
+mod hardening;
+mod install;
+mod live_changes;
+mod metrics;
+mod plain_mode;
+mod preload;
+mod socket_api;
+mod socket_tokio;
+mod support;
+mod tcp_peer;
+mod tcp_transport;
+mod tools;
+mod watch;
+mod wire;

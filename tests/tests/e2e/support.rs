@@ -1,0 +1,80 @@
+//! What the tests of sockets and tools share.
+
+use std::io;
+use std::net::SocketAddr;
+
+use rds_client::control::Report;
+use rds_client::{MAX_MESSAGE, RdsSocket, SendError};
+use rds_tests::{Daemon, wait_for};
+
+/// Both sides of the sizes at which a record, page, write or ring changes.
+pub const SIZES: [usize; 16] = [
+    0,
+    1,
+    7,
+    8,
+    9,
+    31,
+    32,
+    33,
+    4095,
+    4096,
+    4097,
+    65_535,
+    65_536,
+    262_145,
+    MAX_MESSAGE - 1,
+    MAX_MESSAGE,
+];
+
+/// Bytes that differ with the length and the seed.
+pub fn bytes(len: usize, seed: u64) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(seed << 32 | len as u64).fill(&mut bytes);
+    bytes
+}
+
+#[track_caller]
+pub fn address_of(socket: &RdsSocket) -> SocketAddr {
+    socket.local_addr().unwrap()
+}
+
+#[track_caller]
+pub fn receive(socket: &RdsSocket) -> Vec<u8> {
+    socket.recv_with(|message, _| message.to_vec()).unwrap()
+}
+
+#[track_caller]
+pub fn report(daemon: &Daemon) -> Report {
+    rds_client::Daemon::at(daemon.socket()).unwrap().report().unwrap()
+}
+
+pub fn send_error(error: &io::Error) -> Option<SendError> {
+    error.get_ref()?.downcast_ref().copied()
+}
+
+/// Sends messages of 1 KiB, numbered from 0, until one is refused for this cause. Gives how many went.
+#[track_caller]
+pub fn fill(mut send: impl FnMut(&[u8]) -> io::Result<usize>, until: SendError) -> u64 {
+    let mut sent = 0;
+    wait_for(&format!("a send to fail with {until:?}"), || {
+        loop {
+            assert!(sent < 100_000, "nothing holds the sender back");
+            match send(&bytes(1024, sent)) {
+                Ok(_) => sent += 1,
+                Err(error) => {
+                    assert_eq!(error.kind(), io::ErrorKind::WouldBlock, "{error}");
+                    return (send_error(&error) == Some(until)).then_some(sent);
+                }
+            }
+        }
+    })
+}
+
+/// Receives what [`fill`] sent.
+#[track_caller]
+pub fn drain(socket: &RdsSocket, count: u64) {
+    for number in 0..count {
+        assert!(receive(socket) == bytes(1024, number), "message {number} of {count} is wrong");
+    }
+}

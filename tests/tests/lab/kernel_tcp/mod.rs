@@ -1,0 +1,207 @@
+//! rdsd against Linux's `rds_tcp`. Every case runs with rdsd as the lower and the higher address.
+
+mod bench;
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use bench::{Audit, Bench, Ends, Sender, boot, case, control, drops, pass};
+use bench::{start, tolerate, wait_for_traffic};
+use rds_tests::audit::figure;
+use rds_tests::lab::{v4, v6};
+use rds_tests::{Daemon, Process, scale, sh, wait_until};
+
+#[test]
+fn traffic() {
+    boot(|bench| {
+        case("either side first, IPv4 and IPv6", || either_side_first(bench));
+        case("congestion", || congestion(bench));
+        case("idle", || idle(bench));
+    });
+}
+
+#[test]
+fn faults() {
+    boot(|bench| {
+        let ends = bench.ends(v4);
+        let mut daemon = start(&ends);
+        case("connection kills", || kills(bench, &mut daemon, &ends));
+        case("clean stops", || clean_stops(bench, &mut daemon, &ends));
+        case("crash", || crash(bench, &mut daemon, &ends));
+        case("lost state", || {
+            daemon.kill();
+            daemon = start(&ends);
+            pass(bench.streams(&daemon, &ends, 100, ""));
+        });
+        case("module reload", || module_reload(bench, &daemon, &ends));
+        drop(daemon);
+        case("replacing a kernel", || replace_a_kernel(bench));
+    });
+}
+
+fn either_side_first(bench: &Bench) {
+    let rdsd_first = [bench.ends(v4), bench.ends(v6)].concat();
+    let kernel_first = [bench.ends(v4), bench.ends(v6)].concat();
+    let all = [&rdsd_first[..], &kernel_first].concat();
+    let daemon = start(&all);
+    let audits = |ends: &[Ends], sender| -> Vec<_> {
+        ends.iter().map(|&ends| bench.audit(Some(&daemon), ends, sender, 200, ["", ""])).collect()
+    };
+    for [first, second] in [[Sender::Rdsd, Sender::Kernel], [Sender::Kernel, Sender::Rdsd]] {
+        pass(audits(&rdsd_first, first).into_iter().chain(audits(&kernel_first, second)));
+    }
+    bench.pings(&daemon, &all);
+    // Linux refuses a message that is larger than its send buffer.
+    bench.kernel.sh("sysctl -w net.core.wmem_max=4194304");
+    pass(bench.streams(&daemon, &all[..2], 6, "-m 1048576 -b 2097152"));
+    assert_eq!(drops(&daemon).0, [""; 0]);
+    assert!(all.iter().all(|ends| bench.sockets(ends.rdsd) == 1), "one path is offered");
+}
+
+fn congestion(bench: &Bench) {
+    let ends = bench.ends(v4);
+    let daemon = start(&ends);
+    let count = scale("RDS_CONGESTED_MESSAGES", 300);
+    let cases = ends.iter().flat_map(|&ends| [(ends, Sender::Rdsd), (ends, Sender::Kernel)]);
+    let options = ["-b 16384 -m 1024", "-b 8192 -d 3000"];
+    let audits =
+        cases.map(|(ends, sender)| bench.audit(Some(&daemon), ends, sender, count, options));
+    for report in pass(audits.collect::<Vec<_>>()) {
+        println!("{report}");
+        assert!(figure(&report, "enobufs") > 0, "the sender was never held back: {report}");
+    }
+    assert_eq!(drops(&daemon).0, [""; 0]);
+}
+
+/// Some connections see the kernel answer pings and then stop; the others never see an answer.
+fn idle(bench: &Bench) {
+    let (answered, unanswered) = (bench.ends(v4), bench.ends(v4));
+    let all = [answered, unanswered].concat();
+    let daemon = start(&all);
+    let twice_the_timeout = Duration::from_secs(scale("RDS_IDLE_SECONDS", 7));
+    bench.pings(&daemon, &answered);
+    sleep(twice_the_timeout);
+    assert_eq!(drops(&daemon).0, [""; 0]);
+
+    bench.kernel.sh("sysctl -w net.rds.ping_enable=0");
+    pass(bench.streams(&daemon, &unanswered, 100, ""));
+    sleep(twice_the_timeout);
+    pass(bench.streams(&daemon, &all, 100, ""));
+    assert_eq!(drops(&daemon).0, [""; 0]);
+}
+
+/// Runs `fault` under two-way traffic on each connection, each time once that traffic has resumed.
+/// Gives the audits of the streams from rdsd, and of those from the kernel.
+fn under_load(
+    bench: &Bench,
+    daemon: &mut Daemon,
+    ends: &[Ends],
+    times: u64,
+    mut fault: impl FnMut(&mut Daemon, u64),
+) -> [Vec<Audit>; 2] {
+    let end = format!("/run/end.{}", bench.port());
+    let sending = format!("-r {} -m 2048 -e {end}", scale("RDS_KERNEL_RATE", 40));
+    let audits = [Sender::Rdsd, Sender::Kernel].map(|sender| {
+        let audit = |&ends| bench.audit(Some(daemon), ends, sender, 10_000_000, [&sending, "-u"]);
+        ends.iter().map(audit).collect()
+    });
+    for round in 0..times {
+        wait_for_traffic(daemon, ends);
+        fault(daemon, round);
+    }
+    wait_for_traffic(daemon, ends);
+    std::fs::write(&end, "").unwrap();
+    bench.kernel.sh(&format!(": >{end}"));
+    audits
+}
+
+fn all_pass(audits: [Vec<Audit>; 2]) {
+    pass(audits.into_iter().flatten()).iter().for_each(|report| print!("{report}"));
+}
+
+fn kills(bench: &Bench, daemon: &mut Daemon, ends: &[Ends]) {
+    let kill = "ss -K -Htn state established '( sport = 16385 or dport = 16385 )'";
+    let times = scale("RDS_KERNEL_KILLS", 30);
+    all_pass(under_load(bench, daemon, ends, times + times / 3, |daemon, round| match round % 8 {
+        0 | 2 | 5 => drop(sh(kill)),
+        1 | 4 | 6 => drop(bench.kernel.sh(kill)),
+        _ => {
+            for ends in ends {
+                control(daemon).reset(ends.rdsd, Some(ends.kernel), None).unwrap();
+            }
+        }
+    }));
+    let (lines, sum) = drops(daemon);
+    println!("{lines:#?}");
+    assert!(sum >= 2 * (times + times / 3), "each fault is a drop with a cause");
+}
+
+fn clean_stops(bench: &Bench, daemon: &mut Daemon, ends: &[Ends]) {
+    let times = scale("RDS_KERNEL_STOPS", 6);
+    all_pass(under_load(bench, daemon, ends, times, |daemon, _| daemon.restart()));
+}
+
+/// What TCP had acknowledged for rdsd but rdsd had not read is gone, so only one way is perfect.
+fn crash(bench: &Bench, daemon: &mut Daemon, ends: &[Ends]) {
+    let [from_rdsd, from_kernel] = under_load(bench, daemon, ends, 3, |daemon, _| {
+        daemon.kill();
+        daemon.launch();
+    });
+    pass(from_rdsd);
+    tolerate("lost", from_kernel);
+}
+
+/// The reloaded kernel knows nobody, so rdsd must come back by itself, even as the higher address.
+fn module_reload(bench: &Bench, daemon: &Daemon, ends: &[Ends]) {
+    bench.kernel.sh("rmmod rds_tcp rds");
+    wait_until("the connections to close", || ends.iter().all(|e| bench.sockets(e.rdsd) == 0));
+    let pings = ends.iter().map(|Ends { rdsd, kernel }| {
+        let arguments = format!("{rdsd} {kernel} {} 1", bench.port());
+        Process::spawn(daemon.preloaded("rds-echo").args(arguments.split(' ')))
+    });
+    let pings: Vec<_> = pings.collect();
+    bench.kernel.sh("modprobe rds_tcp");
+    for ping in pings {
+        ping.wait().success();
+    }
+    pass(bench.streams(daemon, ends, 100, ""));
+}
+
+fn replace_a_kernel(bench: &Bench) {
+    let ends = bench.ends(v4);
+    sh("modprobe rds_tcp");
+    for Ends { rdsd, kernel } in ends {
+        // Sockets are hashed to paths by port, so these advance the sequences of most paths.
+        let pings =
+            format!("for port in {{3000..3015}}; do rds-echo {rdsd} {kernel} $port 5; done");
+        sh(&pings);
+        wait_until("eight paths", || bench.sockets(rdsd) == 8);
+    }
+    sh("rmmod rds_tcp rds");
+
+    // The kernel queues these on their old paths while nobody is there.
+    let queued = ends.map(|Ends { rdsd, kernel }| {
+        bench.kernel.spawn(&format!(
+            "for port in {{1..8}}; do rds-echo {kernel} {rdsd} $(({} + port)) 3 & pids+=($!); done
+             for pid in ${{pids[@]}}; do wait $pid; done",
+            bench.port() + 1000 * u16::from(rdsd > kernel) + 1000,
+        ))
+    });
+    sleep(Duration::from_secs(1));
+    let mut daemon = start(&ends);
+    let [from_rdsd, from_kernel] = under_load(bench, &mut daemon, &ends, 1, |daemon, _| {
+        wait_until("the paths to be merged", || {
+            let connections = control(daemon).report().unwrap().connections;
+            connections.iter().all(|c| c.drops.contains_key("reconfigured"))
+        });
+    });
+    for pings in queued {
+        pings.wait().success();
+    }
+    pass(from_rdsd);
+    // Where a socket moves to path 0, a message can overtake those still on its old path.
+    tolerate("reordered", from_kernel);
+    assert!(ends.iter().all(|ends| bench.sockets(ends.rdsd) == 1));
+    all_pass(under_load(bench, &mut daemon, &ends, 2, |daemon, _| daemon.restart()));
+    bench.pings(&daemon, &ends);
+}

@@ -1,0 +1,238 @@
+//! Against Linux's `rds_rdma` over soft-RoCE. Guest 1 has rdsd, and guest 2 the kernel.
+
+use std::net::IpAddr;
+
+use rds_proto::DropReason;
+use rds_proto::transport::{LinkId, LinkInfo, Transport};
+use rds_proto::wire::{HEADER_LEN, Header, PING_PORT, flag};
+use rds_tests::audit::figure;
+use rds_tests::lab::{Job, Lab, Remote, v4, v6};
+use rds_tests::transport_suite::Rig;
+use rds_tests::{Process, Signal, c_program, scale, sh, wait_for, wait_until};
+use rds_transport_ib::{IbTransport, Settings};
+
+use super::node::{Node, builder};
+use super::{RXE, case};
+
+/// rdsd's second address is above both of the kernel's, and its first below.
+const HIGH: u8 = 9;
+
+#[test]
+fn talks_to_linux() {
+    Lab::new().drive(|_, kernel| {
+        let up = kernel.spawn(
+            "ip addr add 10.77.0.4/24 dev eth0; ip addr add 10.77.0.5/24 dev eth0
+             rdma-up rxe; modprobe rds_rdma",
+        );
+        sh(&format!("ip addr add {}/24 dev eth0", v4(HIGH)));
+        RXE.add();
+        up.wait().success();
+        case("the transport alone", || transport_alone(kernel));
+
+        let builder = builder(RXE, v4(1)).listen(v4(HIGH)).listen(v6(1));
+        let mut node = Node::start(builder);
+        case("either address, either side connecting", || every_pairing(&node, kernel));
+        case("IPv6", || both_ways(&node, kernel, (v6(1), v6(2)), 4100, true, ""));
+        case("a lane without lane 0", || lanes(&node, kernel));
+        case("a slow reader", || slow_reader(&node, kernel));
+        case("resets, stops, kills and a blackhole", || interrupted(&mut node, kernel));
+    });
+}
+
+/// One `rds-audit` stream, with an end in each guest.
+struct Audit {
+    here: Process,
+    there: Job,
+    count: u64,
+}
+
+impl Audit {
+    /// `ends` are rdsd's address and the kernel's. `options` are for both ends, then the sender.
+    fn start(
+        (node, kernel): (&Node, &Remote),
+        ends: (IpAddr, IpAddr),
+        rdsd_sends: bool,
+        (port, count): (u16, u64),
+        [both, sending]: [&str; 2],
+    ) -> Self {
+        let (from, to) = if rdsd_sends { ends } else { (ends.1, ends.0) };
+        let send = format!("send {from} {to} {port} {count} -t ib -T 600 {both} {sending}");
+        let recv = format!("recv {to} {port} {count} -t ib -T 600 -i 60 {both}");
+        let (here, there) = if rdsd_sends { (send, recv) } else { (recv, send) };
+        let there = kernel.spawn(&format!("rds-audit {there}"));
+        let mut program = node.preloaded(c_program("rds-audit"));
+        Self { here: Process::spawn(program.args(here.split_whitespace())), there, count }
+    }
+
+    #[track_caller]
+    fn finish(self) {
+        let reports = self.there.wait().success() + &self.here.wait().success();
+        assert_eq!(figure(&reports, "received"), self.count, "{reports}");
+    }
+}
+
+/// The side that sends first is the one that connects.
+fn both_ways(
+    node: &Node,
+    kernel: &Remote,
+    ends: (IpAddr, IpAddr),
+    port: u16,
+    rdsd_first: bool,
+    options: &str,
+) {
+    for (port, rdsd_sends) in [(port, rdsd_first), (port + 1, !rdsd_first)] {
+        Audit::start((node, kernel), ends, rdsd_sends, (port, 100), [options, "-m 20000"]).finish();
+    }
+}
+
+fn every_pairing(node: &Node, kernel: &Remote) {
+    let pairings = [(1, 2, true), (1, 4, false), (HIGH, 2, true), (HIGH, 4, false)];
+    for (first_port, opening) in [(4000, true), (4010, false)] {
+        let start = |(port, (own, peer, rdsd_dials))| {
+            let (ends, rdsd_sends) = ((v4(own), v4(peer)), rdsd_dials == opening);
+            Audit::start((node, kernel), ends, rdsd_sends, (port, 100), ["", "-m 20000"])
+        };
+        let audits: Vec<_> = (first_port..).zip(pairings).map(start).collect();
+        audits.into_iter().for_each(Audit::finish);
+    }
+    let connections = node.report().connections;
+    for (own, peer, rdsd_dials) in pairings {
+        let it = connections.iter().find(|c| (c.local, c.remote) == (v4(own), v4(peer))).unwrap();
+        let Some(LinkInfo::Rdma(link)) = &it.link else { panic!("{it:?}") };
+        let found = (&*it.peer, link.fragment_size, it.attempt_at.is_some());
+        assert_eq!(found, ("kernel", 4096, rdsd_dials), "{it:?}");
+    }
+    kernel.sh("echo 4000000 >/proc/sys/net/core/wmem_max");
+    let largest = [(4020, true), (4021, false)].map(|(port, rdsd_sends)| {
+        let options = ["-b 4000000", "-m 1048576"];
+        Audit::start((node, kernel), (v4(1), v4(2)), rdsd_sends, (port, 4), options)
+    });
+    largest.into_iter().for_each(Audit::finish);
+}
+
+/// The kernel has to read rdsd's congestion maps, both to stop and to go on.
+fn slow_reader(node: &Node, kernel: &Remote) {
+    let receive = "recv 10.77.0.1 4250 1000 -b 8192 -i 60 -T 600".split(' ');
+    let mut reader = Process::spawn(node.preloaded(c_program("rds-audit")).args(receive));
+    let before = node.received();
+    let sender = kernel.spawn("rds-audit send 10.77.0.2 10.77.0.1 4250 1000 -t ib -r 500 -T 600");
+    wait_until("the stream", || node.received() > before + 20);
+    reader.signal(Signal::SIGSTOP);
+    wait_until("the kernel to hold back", || {
+        let seen = node.received();
+        kernel.sh("sleep 0.1");
+        node.report().sockets.iter().any(|socket| socket.congested) && node.received() == seen
+    });
+    reader.signal(Signal::SIGCONT);
+    let reports = sender.wait().success() + &reader.wait().success();
+    assert!(figure(&reports, "enobufs") > 0, "{reports}");
+}
+
+fn lanes(node: &Node, kernel: &Remote) {
+    kernel.sh("ip addr add 10.77.0.6/24 dev eth0");
+    both_ways(node, kernel, (v4(1), v4(6)), 4200, false, "-q 3");
+    both_ways(node, kernel, (v4(1), v4(6)), 4202, true, "-q 32");
+    for tos in [3, 32] {
+        node.link(v4(6), tos);
+        assert!(kernel.sh("dmesg").contains(&format!("::ffff:10.77.0.1,{tos}> version")));
+    }
+    assert_eq!((node.lane(v4(6), 0), node.drops(DropReason::IbBaseConnDown)), (None, 0));
+}
+
+/// Streams are started again for as long as there are faults left.
+fn interrupted(node: &mut Node, kernel: &Remote) {
+    let (mut faults, mut ports) = ((0..scale("RDS_FAULTS", 6)).peekable(), 4300..);
+    while faults.peek().is_some() {
+        let mut audits = [true, false].map(|rdsd_sends| {
+            let (size, options) = ((ports.next().unwrap(), 500), ["", "-m 20000 -r 100"]);
+            Audit::start((node, kernel), (v4(1), v4(2)), rdsd_sends, size, options)
+        });
+        let mut running = || audits.iter_mut().all(|audit| audit.here.is_running());
+        while super::faults::advances(&[node], 20, &mut running)
+            && let Some(fault) = faults.next()
+        {
+            match fault % 6 {
+                1 => node.stop(),
+                3 => node.kill(),
+                4 => blackhole(node),
+                _ => node.reset_all(v4(1)),
+            }
+            if !node.is_running() {
+                node.launch();
+            }
+        }
+        audits.into_iter().for_each(Audit::finish);
+    }
+}
+
+/// Nothing is acknowledged, so the link drops with its sends still posted.
+fn blackhole(node: &Node) {
+    let chain = "chain in { type filter hook input priority 0; udp dport 4791 drop; }";
+    let down = || {
+        let lanes = node.report().connections;
+        let lane = lanes.iter().find(|lane| (lane.local, lane.remote) == (v4(1), v4(2))).unwrap();
+        lane.last_drop.clone().filter(|drop| drop.down_ms.is_none())
+    };
+    sh(&format!("nft 'table inet hole {{ {chain}; }}'"));
+    node.set(&["heartbeat.interval=200ms", "heartbeat.timeout=1s"]);
+    let drop = wait_for("the drop", down);
+    assert!(["hb_timeout", "ib_send_comp_err"].contains(&&*drop.reason), "{drop:?}");
+    node.set(&["heartbeat.interval=1s", "heartbeat.timeout=30s"]);
+    sh("nft delete table inet hole");
+}
+
+/// Dials until the kernel accepts, and gives the link, its version and the rejects before it.
+fn connect(rig: &mut Rig<IbTransport>, peer: IpAddr) -> (LinkId, String, u32) {
+    for rejects in 0.. {
+        let link = rig.a.connect(peer).unwrap();
+        rig.run_until("an answer", |rig| {
+            rig.a.link(link).established || rig.a.link(link).failed.is_some()
+        });
+        match (rig.a.transport.info(link), rig.a.link(link).failed.clone()) {
+            (Some(LinkInfo::Rdma(info)), _) => return (link, info.version, rejects),
+            (_, failure) => assert_eq!(failure.unwrap().reason, DropReason::IbConsumerDefinedRej),
+        }
+        rig.a.close(link);
+        // The kernel dials too, and rejects for as long as it waits for an answer.
+        rig.settle();
+        for (request, _) in std::mem::take(&mut rig.a.incoming) {
+            rig.a.close(request);
+        }
+    }
+    unreachable!()
+}
+
+/// Sends pings in many fragments, and waits for their answers.
+fn ping(rig: &mut Rig<IbTransport>, link: LinkId, count: usize) {
+    for sequence in 1..=count as u64 {
+        let header = Header::new(7, PING_PORT, 10_000);
+        let header = Header { sequence: sequence.into(), flags: flag::ACK_REQUIRED, ..header };
+        rig.a.link(link).outgoing.extend([header.bytes(), &[0; 10_000]].concat());
+    }
+    rig.run_until("the answers", |rig| {
+        assert_eq!(rig.a.link(link).failed, None);
+        let (mut rest, mut answers) = (&rig.a.link(link).received[..], 0);
+        while let Some(header) = Header::peek(rest) {
+            answers += usize::from(header.destination == 7);
+            rest = rest.get(HEADER_LEN + header.check().unwrap()..).unwrap_or_default();
+        }
+        answers >= count
+    });
+}
+
+fn transport_alone(kernel: &Remote) {
+    let make = || IbTransport::new(RXE.kind, Settings::default()).unwrap();
+    let mut rig = Rig::new(make, v4(1), v4(HIGH));
+    // With this the kernel sends only on credit, and 300 answers need more than it starts with.
+    kernel.sh("echo 1 >/proc/sys/net/rds/ib/flow_control");
+    let (first, version, _) = connect(&mut rig, v4(5));
+    assert_eq!(version, "4.1");
+    ping(&mut rig, first, 300);
+    assert!(kernel.sh("dmesg").contains("version 4.1, flow control"));
+    kernel.sh("echo 0 >/proc/sys/net/rds/ib/flow_control");
+
+    // A second request is rejected just as a wrong version would be.
+    let (_, version, rejects) = connect(&mut rig, v4(5));
+    assert!(rejects > 0);
+    assert_eq!(version, if rejects % 2 == 1 { "3.1" } else { "4.1" });
+}
