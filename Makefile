@@ -1,0 +1,59 @@
+CARGO ?= cargo
+TARGET := $(or $(CARGO_TARGET_DIR),$(CURDIR)/target)
+VENV := $(TARGET)/venv
+# The tests use ip, ss and nft, which Debian keeps off an ordinary user's path.
+export PATH := $(PATH):/usr/sbin:/sbin
+
+.PHONY: build demo test setup lab lint fuzz
+
+build:
+	$(CARGO) build --release
+
+demo: build
+	examples/demo $(TARGET)/release
+
+# A test that cannot run here is skipped and listed at the end. Under CI=true it fails.
+test: export RDS_SKIPPED := $(TARGET)/skipped-tests
+test:
+	@$(MAKE) --no-print-directory setup || \
+	    { echo "Set-up is incomplete; running the tests that can do without."; [ "$$CI" != true ]; }
+	$(CARGO) build --workspace --all-targets
+	@rm -f "$(RDS_SKIPPED)"
+	$(CARGO) test --workspace --no-fail-fast
+	$(CARGO) test -p rds-loom --features models
+	@if [ -s "$(RDS_SKIPPED)" ]; then echo "Left out:"; sort -u "$(RDS_SKIPPED)"; else echo "Nothing was left out."; fi
+
+setup:
+	@[ -f /etc/debian_version ] || { echo "Packages and the lab are set up on Debian only."; exit 1; }
+	tests/apt-install $$(grep -v '^#' .ci/packages)
+	tests/lab/prepare
+
+# The guest for LAB_KERNEL (6.12 or 6.1).
+lab:
+	tests/lab/prepare
+
+FUZZ_SECONDS ?= 600
+FUZZ_TARGETS := $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
+
+# One target after another, or all at once with -j. Stable Rust has no sanitizers.
+fuzz: $(FUZZ_TARGETS:%=fuzz-%)
+
+fuzz-%:
+	@$(CARGO) fuzz --version || { echo "Run: cargo install cargo-fuzz"; exit 1; }
+	mkdir -p fuzz/corpus/$*
+	$(CARGO) fuzz run --sanitizer none --dev --features targets $* fuzz/corpus/$* $(wildcard fuzz/inputs/$*) -- \
+	    -max_total_time=$(FUZZ_SECONDS) -max_len=2048 -len_control=0 -timeout=60
+
+lint: $(VENV)/ready
+	$(CARGO) fmt --all --check
+	$(CARGO) clippy --workspace --all-targets --all-features -- -D warnings
+	git grep -lE '^#!.*[/ ](ba)?sh$$' -- ':!*.rs' ':!*.md' | xargs shellcheck
+	$(VENV)/bin/ruff check
+	git ls-files '*.py' | xargs $(VENV)/bin/mypy --strict
+
+$(VENV)/ready: .ci/requirements.txt
+	python3 -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check -r $<
+	touch $@
+
+include bench/bench.mk packaging/packaging.mk

@@ -1,0 +1,25 @@
+# `make install` and `make deb`. The top-level Makefile includes this file.
+
+PREFIX ?= /usr/local
+SYSCONFDIR ?= /etc
+DESTDIR ?=
+DEB_DIR ?= $(TARGET)/deb
+
+# Given BINARIES, a folder of programs that are already built, nothing is compiled.
+ifndef BINARIES
+BINARIES := $(TARGET)/release
+install deb: release-binaries
+endif
+
+.PHONY: install uninstall deb release-binaries
+
+install uninstall:
+	PREFIX='$(PREFIX)' SYSCONFDIR='$(SYSCONFDIR)' DESTDIR='$(DESTDIR)' packaging/install $@ '$(BINARIES)'
+
+deb:
+	packaging/deb '$(BINARIES)' '$(DEB_DIR)'
+
+# Under sudo there is often no cargo, and a build would leave root's files in the checkout.
+release-binaries:
+	@if [ -z "$$SUDO_USER" ]; then $(CARGO) build --release --locked; \
+	elif [ ! -x '$(BINARIES)/rdsd' ]; then echo 'Run `cargo build --release` first, without sudo.' >&2; exit 1; fi
