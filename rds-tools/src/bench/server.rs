@@ -59,7 +59,7 @@ struct Port<'a> {
     socket: &'a RdsSocket,
     polled: bool,
     done: &'a AtomicBool,
-    /// The newest stream. Usually it is the only one, and then nothing is looked up.
+    /// The stream that was last heard from. Messages come in batches, so few are looked up.
     newest: Option<(SocketAddr, Ledger)>,
     others: BTreeMap<SocketAddr, Ledger>,
 }
@@ -89,10 +89,11 @@ impl Port<'_> {
 
     #[inline]
     fn ledger(&mut self, from: SocketAddr) -> Option<&mut Ledger> {
-        match &mut self.newest {
-            Some((newest, ledger)) if *newest == from => Some(ledger),
-            _ => self.others.get_mut(&from),
+        if self.newest.as_ref().is_none_or(|(newest, _)| *newest != from) {
+            let ledger = self.others.remove(&from)?;
+            self.others.extend(self.newest.replace((from, ledger)));
         }
+        self.newest.as_mut().map(|(_, ledger)| ledger)
     }
 
     fn open(&mut self, from: SocketAddr) {
