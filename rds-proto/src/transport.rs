@@ -155,6 +155,12 @@ pub trait Transport {
     /// Takes as many bytes as there is room for. After a short count comes [`Event::Writable`].
     fn write(&mut self, link: LinkId, bytes: &[IoSlice<'_>]) -> Result<usize, Failure>;
 
+    /// Like [`write`](Self::write), but the link may keep the pages instead of a copy. The peer then
+    /// reads whatever they hold by that time, even after the link is closed.
+    fn lend(&mut self, link: LinkId, bytes: &[IoSlice<'_>]) -> Result<usize, Failure> {
+        self.write(link, bytes)
+    }
+
     /// Gives as many bytes as have arrived. After a short count comes [`Event::Readable`].
     /// A link's failure is returned only once everything before it has been read.
     fn read(&mut self, link: LinkId, into: &mut [u8]) -> Result<usize, Failure>;

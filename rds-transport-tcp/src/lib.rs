@@ -1,8 +1,9 @@
 //! RDS over TCP: a [`Transport`] on nonblocking sockets and one epoll descriptor.
 //!
 //! It keeps no bytes of its own. A read, a write or a poll is one system call and allocates
-//! nothing.
+//! nothing. Lending to a broken link raises `SIGPIPE`, which Rust programs ignore by default.
 
+mod conduit;
 mod link;
 mod listener;
 mod socket;
@@ -18,6 +19,7 @@ use rds_proto::{ConnKey, DropReason, Failure, Time};
 use slab::Slab;
 use socket2::Socket;
 
+use conduit::Conduit;
 use link::{Link, Phase, connect_failure};
 use listener::{BACKLOG, Listener};
 
@@ -37,6 +39,7 @@ pub struct TcpTransport {
     overflowed: bool,
     listeners: Vec<Listener>,
     links: Slab<Link>,
+    conduit: Option<Conduit>,
     serial: u64,
     /// Events that arose outside `poll`.
     queued: Vec<Event>,
@@ -52,6 +55,7 @@ impl TcpTransport {
             overflowed: false,
             listeners: Vec::new(),
             links: Slab::new(),
+            conduit: Conduit::new().ok(),
             serial: 0,
             queued: Vec::new(),
         })
@@ -192,7 +196,14 @@ impl Transport for TcpTransport {
     }
 
     fn write(&mut self, id: LinkId, bytes: &[IoSlice<'_>]) -> Result<usize, Failure> {
-        find(&mut self.links, id).map_or(Ok(0), |link| link.write(bytes, &mut self.queued))
+        find(&mut self.links, id).map_or(Ok(0), |link| link.write(bytes, None, &mut self.queued))
+    }
+
+    fn lend(&mut self, id: LinkId, bytes: &[IoSlice<'_>]) -> Result<usize, Failure> {
+        let usable =
+            |conduit: &&mut Conduit| conduit.is_empty() && bytes.len() <= conduit::MAX_SLICES;
+        let conduit = self.conduit.as_mut().filter(usable);
+        find(&mut self.links, id).map_or(Ok(0), |link| link.write(bytes, conduit, &mut self.queued))
     }
 
     fn read(&mut self, id: LinkId, into: &mut [u8]) -> Result<usize, Failure> {

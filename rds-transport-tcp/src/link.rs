@@ -12,6 +12,7 @@ use rds_proto::transport::{Event, Greeting, LinkId, LinkInfo};
 use rds_proto::{DropReason, Failure};
 use socket2::Socket;
 
+use crate::conduit::Conduit;
 use crate::socket;
 
 const MAX_SLICES: usize = libc::UIO_MAXIOV as usize;
@@ -92,6 +93,7 @@ impl Link {
     pub(crate) fn write(
         &mut self,
         bytes: &[IoSlice<'_>],
+        conduit: Option<&mut Conduit>,
         events: &mut Vec<Event>,
     ) -> Result<usize, Failure> {
         if let Some(failure) = &self.failure {
@@ -101,9 +103,12 @@ impl Link {
             return Ok(0);
         }
         let offered = &bytes[..bytes.len().min(MAX_SLICES)];
-        let sent = match self.phase {
-            Phase::Open => self.socket.send_vectored_with_flags(offered, libc::MSG_NOSIGNAL),
-            Phase::Dialling | Phase::Offered => Ok(0),
+        let sent = match (self.phase, conduit) {
+            (Phase::Open, Some(conduit)) => conduit.send(&self.socket, offered),
+            (Phase::Open, None) => {
+                self.socket.send_vectored_with_flags(offered, libc::MSG_NOSIGNAL)
+            }
+            (Phase::Dialling | Phase::Offered, _) => Ok(0),
         };
         let sent = match sent {
             Ok(sent) => sent,
