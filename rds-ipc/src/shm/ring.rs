@@ -204,6 +204,21 @@ impl<'a> Ring<'a> {
         Head((head.0 & !Head::TRIMMING).wrapping_add(Head::TRIM_COUNT)).moved(0, head.position())
     }
 
+    /// Starts to fetch the first 128 bytes of the record at a position, if that is in the head's ring.
+    #[inline(always)]
+    pub fn prefetch(&self, head: Head, position: u32) {
+        #[cfg(target_arch = "x86_64")]
+        {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            let order = head.order().min(self.max_order);
+            let at = self.locate(order, self.start(order).load(Relaxed), position).0.as_ptr();
+            for line in [at, at.wrapping_add(64)] {
+                // SAFETY: the instruction never faults.
+                unsafe { _mm_prefetch::<_MM_HINT_T0>(line.cast()) };
+            }
+        }
+    }
+
     /// The record at `tail`, unless the queue is empty.
     #[inline(always)]
     pub fn peek(&self, head: Head, mut tail: u32) -> Result<Option<Record<'a>>, Corrupt> {

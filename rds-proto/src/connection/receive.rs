@@ -94,6 +94,19 @@ impl Connection {
             && header.source != PING_PORT
     }
 
+    /// Whether [`Connection::handle_frame`] would have this delivered as a message for a socket, and
+    /// whether it would come again if the link were closed before that.
+    #[inline]
+    pub fn is_next_message(&self, link: LinkId, header: &Header) -> bool {
+        let expected = self.index(link).and_then(|index| self.links[index].expected);
+        self.durable.peer == Peer::Rdsd
+            && self.primary() == Some(link)
+            && expected.is_some_and(|expected| header.sequence.get() >= expected.max(1))
+            && !header.has(flag::MAP | flag::UNDELIVERED)
+            && header.destination.get() > PROBE_PORT
+            && header.source != PING_PORT
+    }
+
     /// The frame has been delivered, discarded or answered.
     #[inline]
     pub fn handle_consumed(&mut self, link: LinkId, header: &Header) {

@@ -72,11 +72,13 @@ impl Connection {
         if let Some(session) = &mut self.session {
             stamp.stale = first < session.stale_below;
             session.spoke = now;
-            if acks {
-                stamp.ack = self.take_ack();
-            } else {
+            if !acks {
                 self.timers.set_by(Timer::Barrier, if urgent { now } else { now + BARRIER_DELAY });
                 self.schedule_measure(now);
+            } else if !(rdsd && retransmitted) {
+                // A header that was lent to an earlier link may be read while it changes. Half of
+                // an ack and half of zero is harmless, and halves of two acks are not.
+                stamp.ack = self.take_ack();
             }
         }
         stamp

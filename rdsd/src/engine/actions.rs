@@ -73,6 +73,7 @@ impl Engine {
             }
             Action::Report { failure, was_up } => {
                 if was_up {
+                    self.conns[index].log.write_off_loan();
                     self.tell_other_lanes(index, failure.reason);
                 }
                 self.report_failure(index, failure, was_up);
@@ -108,6 +109,8 @@ impl Engine {
             id,
             conn,
             inbox,
+            lands_at: None,
+            evicted: 0,
             outbox,
             blocked: false,
             unproven: incoming,
@@ -139,7 +142,9 @@ impl Engine {
     fn close_link(&mut self, kind: TransportKind, id: LinkId) {
         self.transports.get(kind).close(id);
         if let Some(index) = self.by_link.remove(&(kind, id)) {
-            self.handshakes -= u32::from(self.links.remove(index).unproven);
+            let link = self.links.remove(index);
+            link.lands_at.inspect(|&socket| self.sockets[socket].landing = None);
+            self.handshakes -= u32::from(link.unproven);
             self.readable.remove(index);
         }
     }

@@ -10,9 +10,12 @@ use rds_ipc::control::EventKind;
 use rds_ipc::shm::CongestionTable;
 use rds_proto::wire::MAP_LEN;
 
-use super::Engine;
+use super::gather::CROWD;
+use super::{Conn, Engine};
 use crate::state::{FileId, Folder, Kind, StateFile};
 
+/// About what it takes to send one peer two maps.
+const GRACE: Duration = Duration::from_micros(50);
 const FILE: FileId = Kind::Congestion.of(0);
 const MAPS_OFFSET: usize = std::mem::offset_of!(CongestionTable, maps);
 /// One map from a peer can change every port. Subscribers hear of this many.
@@ -128,6 +131,13 @@ impl Congestion {
     }
 }
 
+impl Conn {
+    /// Whether its peer is sent the map of this address.
+    fn hears_of(&self, address: Option<IpAddr>) -> bool {
+        Some(self.protocol.key().local) == address && self.protocol.primary().is_some()
+    }
+}
+
 impl Engine {
     /// Takes a peer's map, in wire format. An empty one clears every port.
     pub(super) fn take_map(&mut self, address: IpAddr, map: &[u8]) {
@@ -155,20 +165,37 @@ impl Engine {
     /// Marks or clears a socket's port, according to what it holds.
     #[inline]
     pub(super) fn review_congestion(&mut self, index: usize) {
-        let socket = &self.sockets[index];
-        if !socket.congested
-            && (socket.page.is_overfull(socket.read_cursor()) || self.is_over_memory(socket.uid))
-        {
+        let socket = &mut self.sockets[index];
+        let (uid, overfull) = (socket.uid, socket.page.is_overfull(socket.read_cursor()));
+        socket.mark_due.take_if(|_| !overfull);
+        let congested = socket.congested;
+        let awaited = socket.awaited;
+        if !congested && (self.is_over_memory(uid) || overfull && self.is_out_of_grace(index)) {
             self.set_congested(index, true);
             // The reader may have emptied the ring before it could see the mark.
             self.watch(index);
-        } else if (socket.congested || socket.awaited) && self.is_relieved(index) {
+        } else if (congested || awaited) && self.is_relieved(index) {
             let awaited = std::mem::take(&mut self.sockets[index].awaited);
             self.set_congested(index, false);
             if awaited {
                 self.resume_paused();
             }
         }
+    }
+
+    /// Marking a port and clearing it sends two maps to every peer of its address. Where those are
+    /// many, the reader first gets about the time that this would take.
+    #[cold]
+    fn is_out_of_grace(&mut self, index: usize) -> bool {
+        let socket = &mut self.sockets[index];
+        let due = *socket.mark_due.get_or_insert_with(|| {
+            let local = socket.address.map(|bound| bound.ip());
+            let told = self.conns.iter().filter(|(_, conn)| conn.hears_of(local)).count();
+            if told < CROWD { self.now } else { self.now + GRACE * told as u32 }
+        });
+        let (_, space) = socket.page.unread(socket.read_cursor());
+        due <= self.now
+            || space > socket.page.space_limit() + self.config.limits.receive_overrun / 4
     }
 
     pub(super) fn set_congested(&mut self, index: usize, congested: bool) {
@@ -185,7 +212,7 @@ impl Engine {
         let cleared = self.congestion.replace(address, at, [new].into_iter(), |_, _| ());
         self.hub.publish(EventKind::Congestion { address, port, congested });
         for (index, conn) in &mut self.conns {
-            if conn.protocol.key().local == address && conn.protocol.primary().is_some() {
+            if conn.hears_of(Some(address)) {
                 conn.writer.owe_map = true;
                 self.pending.add(index);
             }

@@ -27,8 +27,13 @@ pub(super) struct Traffic {
 impl Traffic {
     #[inline]
     pub(super) fn add(&mut self, len: usize) {
-        self.messages += 1;
-        self.bytes += len as u64;
+        self.add_many(1, len as u64);
+    }
+
+    #[inline]
+    pub(super) fn add_many(&mut self, messages: u64, bytes: u64) {
+        self.messages += messages;
+        self.bytes += bytes;
     }
 }
 

@@ -21,6 +21,8 @@ counters! {
     send_messages,
     /// Their payload.
     send_bytes,
+    /// Messages that were sorted by destination on their way from a socket.
+    send_sorted,
     /// Messages that peers have acknowledged.
     send_acknowledged,
     /// Messages written again after a drop.
@@ -39,6 +41,8 @@ counters! {
     recv_messages,
     /// Their payload.
     recv_bytes,
+    /// Messages that were read from a link straight into a receive ring.
+    recv_landed,
     /// Pings answered.
     recv_ping,
     /// Retransmissions that had arrived before.
@@ -71,6 +75,8 @@ counters! {
     link_long_reads,
     /// Writes to links.
     link_writes,
+    /// Those of them that offered the log's pages instead of a copy.
+    link_loans,
     /// Sockets made.
     sockets_opened,
     /// Sockets taken over from an earlier daemon.

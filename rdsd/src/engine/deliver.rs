@@ -26,11 +26,11 @@ pub(super) struct Arrival {
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Target {
+pub(super) struct Target {
     port: u16,
-    socket: usize,
-    tail: u32,
-    cap: u64,
+    pub(super) socket: usize,
+    pub(super) tail: u32,
+    pub(super) cap: u64,
 }
 
 impl Arrival {
@@ -40,7 +40,7 @@ impl Arrival {
     }
 }
 
-fn prefix(kind: u16, from: SocketAddr) -> Incoming {
+pub(super) fn prefix(kind: u16, from: SocketAddr) -> Incoming {
     let time = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
     Incoming {
         port: from.port().into(),
@@ -69,6 +69,7 @@ impl Engine {
     ) -> Delivery {
         if arrival.target.is_none_or(|target| target.port != port) {
             arrival.target = self.target((arrival.local, port).into());
+            arrival.target.inspect(|target| self.evict_landing(target.socket));
         }
         let Some(target) = arrival.target else {
             self.counters.recv_drop_no_sock += u64::from(source != PING_PORT);
@@ -125,15 +126,13 @@ impl Engine {
         }
         let taken = bytes.len() - rest.len();
         let payload = taken as u64 - messages * HEADER_LEN as u64;
-        let received = &mut self.conns[conn].received;
-        (received.messages, received.bytes) =
-            (received.messages + messages, received.bytes + payload);
+        self.conns[conn].received.add_many(messages, payload);
         self.counters.recv_messages += messages;
         self.counters.recv_bytes += payload;
         (last, taken)
     }
 
-    fn target(&self, address: SocketAddr) -> Option<Target> {
+    pub(super) fn target(&self, address: SocketAddr) -> Option<Target> {
         let index = *self.by_address.get(&address)?;
         let socket = &self.sockets[index];
         let cap = socket.page.space_limit() + self.config.limits.receive_overrun;
@@ -168,6 +167,7 @@ impl Engine {
 
     /// Tells a socket, if it wants to know, that a message to `to` was not delivered.
     pub(super) fn notify_undelivered(&mut self, index: usize, to: SocketAddr) {
+        self.evict_landing(index);
         let overrun = self.config.limits.receive_overrun;
         let socket = &mut self.sockets[index];
         if !socket.is_open() || socket.client.report_undelivered.load(Relaxed) == 0 {

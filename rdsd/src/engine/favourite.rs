@@ -10,7 +10,6 @@ use super::Engine;
 
 /// A link is the favourite once this many short reads in a row were from it.
 const STREAK: u32 = 16;
-const SHORT: usize = 16 << 10;
 /// How often the transports are polled meanwhile. A read from any other link ends the streak.
 const POLL_PERIOD: Duration = Duration::from_micros(100);
 
@@ -22,10 +21,9 @@ pub(super) struct Favourite {
 
 impl Favourite {
     #[inline]
-    pub(super) fn note_read(&mut self, kind: TransportKind, id: LinkId, count: usize) {
+    pub(super) fn note_read(&mut self, kind: TransportKind, id: LinkId, long: bool) {
         let before = self.streak.filter(|&(last, _)| last == id).map_or(0, |(_, reads)| reads);
-        self.streak =
-            (kind == TransportKind::Tcp && count < SHORT).then_some((id, STREAK.min(before + 1)));
+        self.streak = (kind == TransportKind::Tcp && !long).then_some((id, STREAK.min(before + 1)));
     }
 
     /// Whatever ends the sleep is known only to a poll.

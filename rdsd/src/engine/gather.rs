@@ -12,11 +12,17 @@ use rds_proto::{Time, TransportKind};
 use super::{Engine, Worklist};
 
 /// A pass that writes messages to this many connections is crowded.
-const CROWD: usize = 32;
+pub(super) const CROWD: usize = 32;
 /// How long passes must have been crowded before streams are held.
 const PATIENCE: Duration = Duration::from_millis(20);
-/// The rest between two drains of a stream that is held.
+/// The shortest rest between two drains of a stream that is held,
 const TICK: Duration = Duration::from_millis(1);
+/// and the longest.
+const LONGEST_TICK: Duration = Duration::from_millis(16);
+/// A rest is several times what the next drains take for each connection,
+const REST_PER_CONNECTION: Duration = Duration::from_micros(4);
+/// or for each socket, which also has an application to wake.
+const REST_PER_SOCKET: Duration = Duration::from_micros(16);
 /// The time allowed for each connection that is held,
 const PER_CONNECTION: Duration = Duration::from_micros(60);
 /// and for all of them.
@@ -29,7 +35,7 @@ const ENOUGH: usize = 128 << 10;
 struct Schedule {
     /// When the latest series of crowded passes began, and when it ends unless another follows.
     crowded: Option<(Time, Time)>,
-    /// When the present hold began, and when to look at it again.
+    /// The last tick of the present hold, and the next.
     hold: Option<(Time, Time)>,
 }
 
@@ -47,15 +53,19 @@ impl Schedule {
         self.hold.is_some() || self.crowded.is_some_and(lasting)
     }
 
-    /// At a tick: returns whether the hold ends. `fed` says that the streams still flow.
-    fn ends(&mut self, now: Time, held: usize, fed: bool) -> bool {
-        let Some((since, _)) = self.hold else { return true };
-        let ends = !fed || now >= since + (PER_CONNECTION * held as u32).min(LONGEST);
-        self.hold = (!ends).then_some((since, now + TICK));
-        if let Some((_, until)) = self.crowded.as_mut().filter(|_| ends) {
-            *until = now + TICK;
+    /// At a tick: returns how many of the `held` connections go. `fed` says that the streams still
+    /// flow. A few at a time keeps the peers and the senders busy together.
+    fn release(&mut self, now: Time, held: usize, rested: usize, fed: bool) -> usize {
+        let Some((last, _)) = self.hold.take() else { return held };
+        if !fed || held < CROWD {
+            self.crowded = self.crowded.map(|(since, _)| (since, now + TICK));
+            return held;
         }
-        ends
+        let rest =
+            (REST_PER_CONNECTION * held.min(1000) as u32).max(REST_PER_SOCKET * rested as u32);
+        self.hold = Some((now, now + rest.clamp(TICK, LONGEST_TICK)));
+        let interval = PER_CONNECTION.min(LONGEST / held as u32);
+        held.min(((now - last).as_nanos() / interval.as_nanos()) as usize)
     }
 }
 
@@ -83,7 +93,7 @@ impl Gather {
 impl Engine {
     /// Holds or lets go the connections that a drain has added to. Call it before the commit.
     #[inline]
-    pub(super) fn gather_after_drain(&mut self, socket: usize, streaming: bool) {
+    pub(super) fn gather_after_drain(&mut self, socket: usize, streaming: bool, emptied: bool) {
         let Self { gather, conns, batch, pending, .. } = self;
         let hold = streaming && gather.schedule.is_on(self.now);
         for index in batch.conns.iter() {
@@ -94,7 +104,9 @@ impl Engine {
                 && conn.protocol.transport() != TransportKind::Loop;
             if conn.writer.held {
                 gather.held.add(index);
-                gather.resting.add(socket);
+                if emptied {
+                    gather.resting.add(socket);
+                }
                 gather.schedule.hold.get_or_insert((self.now, self.now + TICK));
             } else {
                 pending.add(index);
@@ -115,19 +127,19 @@ impl Engine {
         if self.gather.deadline().is_none_or(|due| self.now < due) {
             return;
         }
-        let mut fed = false;
+        let mut fed = self.watched.iter().any(|index| self.sockets[index].has_unsent());
+        let (held, rested) = (self.gather.held.len(), self.gather.resting.len());
         while let Some(index) = self.gather.resting.pop() {
             if let Some(socket) = self.sockets.get(index) {
                 fed |= socket.has_unsent();
                 self.watch(index);
             }
         }
-        if self.gather.schedule.ends(self.now, self.gather.held.len(), fed) {
-            while let Some(index) = self.gather.held.pop() {
-                if let Some(conn) = self.conns.get_mut(index) {
-                    conn.writer.held = false;
-                    self.pending.add(index);
-                }
+        for _ in 0..self.gather.schedule.release(self.now, held, rested, fed) {
+            let Some(index) = self.gather.held.pop() else { break };
+            if let Some(conn) = self.conns.get_mut(index) {
+                conn.writer.held = false;
+                self.pending.add(index);
             }
         }
     }
@@ -157,12 +169,24 @@ mod tests {
     }
 
     #[test]
-    fn a_hold_ends_with_its_streams_or_after_a_time_that_follows_its_size() {
-        let ends = |micros, held, fed| {
-            Schedule { crowded: None, hold: Some((at(0), at(0))) }.ends(at(micros), held, fed)
-        };
-        assert!(ends(1000, 1000, false));
-        assert!(!ends(29_000, 500, true) && ends(30_000, 500, true));
-        assert!(ends(60_000, 16_000, true));
+    fn every_connection_has_its_turn_within_a_time_that_follows_their_number() {
+        for (held, rested, limit) in [(32, 1, 2000), (500, 1, 32_000), (16_000, 1000, 65_000)] {
+            let mut schedule = Schedule { crowded: None, hold: Some((at(0), at(1000))) };
+            let (mut gone, mut now, mut ticks) = (0, at(0), 0);
+            while gone < held {
+                (now, ticks) = (schedule.hold.unwrap().1, ticks + 1);
+                gone += schedule.release(now, held, rested, true);
+            }
+            assert!(ticks > 1 && now <= at(limit), "{held} took {ticks} ticks, until {now:?}");
+        }
+    }
+
+    #[test]
+    fn a_hold_ends_with_its_streams_or_its_crowd() {
+        for (held, fed) in [(1000, false), (CROWD - 1, true)] {
+            let mut schedule = Schedule { crowded: None, hold: Some((at(0), at(1000))) };
+            assert_eq!(schedule.release(at(1000), held, 1, fed), held);
+            assert!(!schedule.is_on(at(1000)));
+        }
     }
 }

@@ -7,12 +7,14 @@ use rds_proto::transport::{Event, LinkId};
 use rds_proto::wire::{HEADER_LEN, Header, flag};
 use rds_proto::{DropReason, Failure, TransportKind};
 
-use super::Engine;
 use super::deliver::{Arrival, Delivery};
+use super::{Engine, Link};
 use crate::state::Origin;
 
 /// Answers that may wait in one log. A peer that pings and never acknowledges gets no more.
 const MAX_ANSWERS: u64 = 16_384;
+/// A read of this many bytes is part of a stream rather than of a conversation.
+const LONG_READ: usize = 16 << 10;
 
 /// How a spell of reading ended.
 #[derive(Debug)]
@@ -92,40 +94,66 @@ impl Engine {
     /// Deals with what is waiting, and then with one read. The link of a `last_chance` is about to
     /// be closed and its peer will not send again, so hard caps give way.
     pub(super) fn read_link(&mut self, index: usize, last_chance: bool) -> Progress {
-        let link = &mut self.links[index];
-        let (kind, id, conn) = (link.kind, link.id, link.conn);
-        let mut inbox = std::mem::take(&mut link.inbox);
-        let (used, mut stop) = self.present(index, inbox.bytes(), last_chance);
-        inbox.consume(used);
+        let (id, conn) = (self.links[index].id, self.links[index].conn);
+        let (used, stop) = self.present_inbox(index, last_chance);
         if used > 0 {
             self.conns[conn].protocol.handle_activity(id, used, self.now);
         }
-        if stop.is_none() {
-            let space = inbox.space(&mut self.pool);
-            let asked = space.len();
-            stop = Some(match self.transports.get(kind).read(id, space) {
-                Err(failure) => Progress::Failed(failure),
-                Ok(0) => Progress::Drained,
-                Ok(count) => {
-                    inbox.filled(count, &mut self.pool);
-                    self.counters.link_reads += 1;
-                    self.favourite.note_read(kind, id, count);
-                    self.counters.link_long_reads += u64::from(count >= 16 << 10);
-                    let (used, stop) = self.present(index, inbox.bytes(), last_chance);
-                    inbox.consume(used);
-                    self.conns[conn].protocol.handle_activity(id, count, self.now);
-                    stop.unwrap_or(if count < asked && !last_chance {
-                        Progress::Drained
-                    } else {
-                        Progress::More
-                    })
-                }
-            });
-        }
-        inbox.rest(&mut self.pool);
-        self.links[index].inbox = inbox;
+        let progress = stop.unwrap_or_else(|| {
+            if last_chance {
+                self.links[index].lands_at.inspect(|&socket| self.evict_landing(socket));
+            } else if self.links[index].lands_at.is_none() {
+                self.begin_landing(index);
+            }
+            let landed = self.links[index].lands_at.and_then(|socket| self.land(socket));
+            landed.unwrap_or_else(|| self.read_to_inbox(index, last_chance))
+        });
+        self.links[index].inbox.rest(&mut self.pool);
         self.commit();
-        stop.unwrap_or(Progress::More)
+        progress
+    }
+
+    #[inline]
+    fn read_to_inbox(&mut self, index: usize, last_chance: bool) -> Progress {
+        let link = &mut self.links[index];
+        let space = link.inbox.space(&mut self.pool);
+        let asked = space.len();
+        let count = match self.transports.get(link.kind).read(link.id, space) {
+            Err(failure) => return Progress::Failed(failure),
+            Ok(0) => return Progress::Drained,
+            Ok(count) => count,
+        };
+        link.inbox.filled(count, &mut self.pool);
+        let (_, stop) = self.present_inbox(index, last_chance);
+        self.note_read(index, count);
+        stop.unwrap_or(if count < asked && !last_chance {
+            Progress::Drained
+        } else {
+            Progress::More
+        })
+    }
+
+    /// To be called after the frames of a read have been dealt with.
+    #[inline]
+    pub(super) fn note_read(&mut self, index: usize, count: usize) {
+        let Link { kind, id, conn, .. } = self.links[index];
+        let long = count >= LONG_READ;
+        self.counters.link_reads += 1;
+        self.counters.link_long_reads += u64::from(long);
+        self.favourite.note_read(kind, id, long);
+        self.conns[conn].protocol.handle_activity(id, count, self.now);
+    }
+
+    #[inline]
+    fn present_inbox(&mut self, index: usize, last_chance: bool) -> (usize, Option<Progress>) {
+        if self.links[index].inbox.bytes().is_empty() {
+            return (0, None);
+        }
+        let mut inbox = std::mem::take(&mut self.links[index].inbox);
+        let (used, stop) = self.present(index, inbox.bytes(), last_chance);
+        inbox.consume(used);
+        self.links[index].inbox = inbox;
+        (used, stop)
     }
 
     /// Deals with the whole frames in `bytes`. Returns how many bytes that was, and why it stopped

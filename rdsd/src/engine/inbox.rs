@@ -49,6 +49,8 @@ pub(super) struct Inbox {
     end: usize,
     /// What is left over while there is no buffer.
     small: Vec<u8>,
+    /// The next read asks for little, as the frame will probably land in a ring.
+    expects_long: bool,
 }
 
 impl Inbox {
@@ -80,6 +82,16 @@ impl Inbox {
     /// Where to read to. Call it only while the first frame is incomplete and of a valid length.
     #[inline]
     pub(super) fn space(&mut self, pool: &mut Pool) -> &mut [u8] {
+        self.make_room(pool);
+        let least = if self.expects_long { SMALL } else { READ_SIZE };
+        // Stopping just past a long frame leaves only a header to move afterwards.
+        let limit = (self.end + self.missing().1 + HEADER_LEN).clamp(least, BUFFER);
+        &mut self.buffer[self.end..limit]
+    }
+
+    /// Moves the bytes to the start of a buffer.
+    #[inline]
+    fn make_room(&mut self, pool: &mut Pool) {
         if self.buffer.is_empty() {
             self.buffer = pool.spare.pop().unwrap_or_else(|| vec![0; BUFFER]);
             self.buffer[..self.small.len()].copy_from_slice(&self.small);
@@ -89,14 +101,29 @@ impl Inbox {
             self.buffer.copy_within(self.start..self.end, 0);
             (self.start, self.end) = (0, self.end - self.start);
         }
-        // Stopping just past a long frame leaves only a header to move afterwards.
-        let limit = (self.end + self.missing().1 + HEADER_LEN).clamp(READ_SIZE, BUFFER);
-        &mut self.buffer[self.end..limit]
+    }
+
+    /// Adds bytes that were read to somewhere else: up to the end of a frame and one more header.
+    pub(super) fn extend(&mut self, bytes: &[u8], pool: &mut Pool) {
+        self.make_room(pool);
+        self.buffer[self.end..][..bytes.len()].copy_from_slice(bytes);
+        self.filled(bytes.len(), pool);
+        self.rest(pool);
+    }
+
+    /// Drops all but the first `count` bytes.
+    pub(super) fn keep(&mut self, count: usize) {
+        self.small.truncate(count);
+        self.end = self.start + count;
+    }
+
+    pub(super) fn expect_long(&mut self) {
+        self.expects_long = true;
     }
 
     #[inline]
     pub(super) fn filled(&mut self, count: usize, pool: &mut Pool) {
-        self.end += count;
+        (self.end, self.expects_long) = (self.end + count, false);
         pool.used |= count > HEADER_LEN;
     }
 

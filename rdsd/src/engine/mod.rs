@@ -22,6 +22,7 @@ mod favourite;
 mod gather;
 mod inbound;
 mod inbox;
+mod landing;
 mod lanes;
 mod listeners;
 mod outbound;
@@ -31,6 +32,7 @@ mod report;
 mod signals;
 mod socket;
 mod sockets;
+mod sort;
 mod sweep;
 mod throttle;
 mod transmit;
@@ -65,6 +67,7 @@ use inbox::{Inbox, Pool};
 use listeners::Listener;
 use socket::Socket;
 use sockets::User;
+use sort::Sorter;
 use sweep::Sweep;
 use throttle::Throttle;
 use transports::Transports;
@@ -82,6 +85,10 @@ struct Link {
     id: LinkId,
     conn: usize,
     inbox: Inbox,
+    /// The socket whose ring has the rest of the inbox's frame.
+    lands_at: Option<usize>,
+    /// The sequence of the last message that had to leave a ring.
+    evicted: u64,
     /// Frames of the connection's own that are not written yet.
     outbox: Vec<u8>,
     /// A write came up short, and the transport has not offered room since.
@@ -123,6 +130,7 @@ pub struct Engine {
     stalled: Worklist,
     /// Sockets that wait for some port's congestion to end.
     congestion_waiters: Worklist,
+    sorter: Sorter,
 
     transports: Transports,
     listeners: BTreeMap<IpAddr, Listener>,
@@ -192,6 +200,7 @@ impl Engine {
             deferred_tokens: Worklist::default(),
             stalled: Worklist::default(),
             congestion_waiters: Worklist::default(),
+            sorter: Sorter::default(),
             transports: Transports::given(given),
             listeners: BTreeMap::new(),
             bonding: None,

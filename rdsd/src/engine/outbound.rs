@@ -5,23 +5,23 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rds_ipc::control::RefusalCode;
 use rds_ipc::shm::record::Outgoing;
-use rds_ipc::shm::{self, ClientPage, Head, MAX_DESTINATIONS, QueueFile, QueuePage};
+use rds_ipc::shm::{self, ClientPage, Head, MAX_DESTINATIONS, QueueFile, QueuePage, Record};
 use rds_proto::connection::Peer;
 use rds_proto::wire::{Header, MAX_PAYLOAD, flag};
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::Engine;
 use super::discard::Filter;
 use super::socket::DAMAGED;
+use super::{Conn, Engine};
 use crate::state::Origin;
 
 /// Ring bytes taken from one socket in one turn, so that the stages of a stream overlap.
 const BUDGET: u32 = 256 << 10;
 /// More for each further connection, or a socket with many peers would make only tiny writes.
 const BUDGET_PER_CONNECTION: u32 = 64 << 10;
-const PREFIX: usize = size_of::<Outgoing>();
+pub(super) const PREFIX: usize = size_of::<Outgoing>();
 /// With this many messages outstanding to one address, a socket is not waiting for answers.
-const STREAM: u64 = 2;
+pub(super) const STREAM: u64 = 2;
 
 /// The state of one [`Engine::drain`].
 struct Drain {
@@ -50,6 +50,25 @@ enum Stop {
     Fault(&'static str),
 }
 
+/// A record's prefix and the size of its payload, if that is in range.
+#[inline(always)]
+pub(super) fn prefix_of(record: &Record<'_>) -> Option<(Outgoing, usize)> {
+    let len = record.size().checked_sub(PREFIX).filter(|&len| len <= MAX_PAYLOAD)?;
+    let mut prefix = Outgoing::new_zeroed();
+    record.copy_to(0, prefix.as_mut_bytes());
+    Some((prefix, len))
+}
+
+impl Conn {
+    /// The header of its next message, still without a destination port or a length.
+    #[inline(always)]
+    pub(super) fn next_header(&self, source: u16, report: bool) -> Header {
+        let durable = self.protocol.durable();
+        let flags = if report && durable.peer == Peer::Rdsd { flag::REPORT } else { 0 };
+        Header { sequence: durable.next_tx.into(), flags, ..Header::new(source, 0, 0) }
+    }
+}
+
 impl Engine {
     /// Moves a socket's messages into logs. With a filter it takes all that are there and discards
     /// those that match. Returns what is wrong with the client's memory, if anything is.
@@ -67,22 +86,16 @@ impl Engine {
         let broke =
             socket.outstanding() > limit || (socket.outstanding() > 0 && self.is_over_memory(uid));
         let filtering = filter.is_some();
-        let mut drain = Drain { source, head, start, filtering, broke, streaming: false };
-        let mut vetted = None;
-        let stop = loop {
-            let stop = match self.copy_messages(index, &mut drain, vetted.take()) {
-                Stop::Special { slot, port, len, next } => {
-                    self.vet(index, source, (slot, port, len, next), filter)
-                }
-                stop => Err(stop),
-            };
-            match stop {
-                Ok(at) => vetted = at,
-                Err(stop) => break stop,
-            }
-            self.commit_if_full();
+        let sorted = if filtering || broke { None } else { self.drain_sorted(index, source, head) };
+        let streaming = sorted.unwrap_or(false);
+        let mut drain = Drain { source, head, start, filtering, broke, streaming };
+        let stop = if sorted.is_some() {
+            Stop::Done
+        } else {
+            self.drain_in_order(index, &mut drain, filter)
         };
-        self.gather_after_drain(index, drain.streaming);
+        let emptied = head.queued(self.sockets[index].send_tail) == 0;
+        self.gather_after_drain(index, drain.streaming, emptied);
         let socket = &mut self.sockets[index];
         // Only a ring that cannot grow refuses for want of space.
         socket.made_room |= head.order() >= ClientPage::MAX_ORDER;
@@ -98,6 +111,24 @@ impl Engine {
         None
     }
 
+    #[inline]
+    fn drain_in_order(&mut self, index: usize, drain: &mut Drain, filter: Option<Filter>) -> Stop {
+        let mut vetted = None;
+        loop {
+            let stop = match self.copy_messages(index, drain, vetted.take()) {
+                Stop::Special { slot, port, len, next } => {
+                    self.vet(index, drain.source, (slot, port, len, next), filter)
+                }
+                stop => Err(stop),
+            };
+            match stop {
+                Ok(at) => vetted = at,
+                Err(stop) => return stop,
+            }
+            self.commit_if_full();
+        }
+    }
+
     /// The inner loop. `vetted` is the position of a message that has been through [`Self::vet`].
     #[inline]
     fn copy_messages(&mut self, index: usize, drain: &mut Drain, vetted: Option<u32>) -> Stop {
@@ -107,7 +138,7 @@ impl Engine {
         batch.sockets.add(index);
         let (ring, client) = (socket.client.ring(), &**socket.client);
         let report = client.report_undelivered.load(Relaxed) != 0;
-        let hurry = socket.page.send_buffer.load(Relaxed) / 4;
+        let hurry = socket.hurry();
         loop {
             let budget = BUDGET + BUDGET_PER_CONNECTION * batch.conns.len() as u32;
             if !filtering && (socket.send_tail.wrapping_sub(start) >= budget || batch.is_full()) {
@@ -118,12 +149,9 @@ impl Engine {
                 Ok(None) => return Stop::Done,
                 Err(corrupt) => return Stop::Fault(corrupt.0),
             };
-            let Some(len) = record.size().checked_sub(PREFIX).filter(|&len| len <= MAX_PAYLOAD)
-            else {
+            let Some((prefix, len)) = prefix_of(&record) else {
                 return Stop::Fault("a message's size is out of range");
             };
-            let mut prefix = Outgoing::new_zeroed();
-            record.copy_to(0, prefix.as_mut_bytes());
             let (slot, port) = (prefix.slot.get(), prefix.port.get());
             let Some(destination) = client.destinations.get(usize::from(slot)) else {
                 return Stop::Fault("a message's destination is out of range");
@@ -138,11 +166,8 @@ impl Engine {
             };
 
             let conn = &mut conns[target];
-            let mut header = Header::new(source.port(), port, len as u32);
-            header.sequence = conn.protocol.durable().next_tx.into();
-            if report && conn.protocol.durable().peer == Peer::Rdsd {
-                header.flags = flag::REPORT;
-            }
+            let mut header = conn.next_header(source.port(), report);
+            (header.destination, header.len) = (port.into(), (len as u32).into());
             let origin = Origin { socket: socket.number, slot, port, report };
             let charge = shm::charge(len);
             let urgent = entry.outstanding + charge >= hurry;

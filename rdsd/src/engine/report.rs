@@ -12,6 +12,7 @@ use rds_ipc::shm::address;
 use rds_proto::Time;
 use rds_proto::connection::{Entry, History, State};
 
+use super::landing::Landing;
 use super::{Engine, Socket};
 
 /// Turns the engine's monotonic times into dates.
@@ -111,6 +112,9 @@ impl Engine {
             transport.map_or((None, None), |(id, t)| (t.info(id), t.in_flight(id)));
         let (header_remaining, payload_remaining) =
             link.map_or((0, 0), |link| link.inbox.missing());
+        let landing = link.and_then(|link| self.sockets[link.lands_at?].landing.as_ref());
+        let payload_remaining =
+            payload_remaining.saturating_sub(landing.map_or(0, Landing::landed));
         let link_written = link.map_or(0, |link| link.written);
         let outage = history.down_since().map(|since| self.now - since);
         ConnectionReport {

@@ -14,6 +14,7 @@ use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, S
 use rustix::thread::futex;
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::landing::Landing;
 use crate::state::{Folder, Kind, StateFile, Transaction};
 
 pub(super) const DAMAGED: &str = "its shared memory was truncated or overwritten";
@@ -34,6 +35,8 @@ pub(super) struct Socket {
     pub(super) number: u64,
     pub(super) uid: u32,
     pub(super) cookie: u64,
+    /// A message that is arriving in the receive ring. Evict it before using the ring.
+    pub(super) landing: Option<Landing>,
     pub(super) client: StateFile<ClientPage>,
     pub(super) page: StateFile<DaemonPage>,
     /// Connected to the application's descriptor. `None` once the socket is closed.
@@ -54,6 +57,8 @@ pub(super) struct Socket {
     /// The next commit may let a refused send through.
     pub(super) made_room: bool,
     pub(super) congested: bool,
+    /// It holds too much, and its port is marked at this time unless it has been read by then.
+    pub(super) mark_due: Option<Time>,
     /// A connection waits for this socket to be read.
     pub(super) awaited: bool,
     /// A plug waits at the doorbell.
@@ -74,6 +79,7 @@ impl Socket {
             number: page.id().number,
             uid: page.uid.load(Relaxed),
             cookie: page.cookie.load(Relaxed),
+            landing: None,
             bell: None,
             address: page.bound.get(),
             slots: Vec::new(),
@@ -86,6 +92,7 @@ impl Socket {
             arrived: false,
             made_room: false,
             congested: false,
+            mark_due: None,
             awaited: false,
             plugged: false,
             untidy: false,
@@ -182,6 +189,18 @@ impl Socket {
         self.slots.get_mut(slot)
     }
 
+    /// The connection that a slot's messages last went to, unless it names another address now.
+    pub(super) fn route(&self, slot: u16) -> Option<usize> {
+        let (address, conn) = self.slots.get(usize::from(slot))?.route?;
+        (self.client.destinations.get(usize::from(slot))?.address.bits() == address).then_some(conn)
+    }
+
+    /// With this much outstanding to one address, it asks for prompt acknowledgements.
+    #[inline]
+    pub(super) fn hurry(&self) -> u64 {
+        self.page.send_buffer.load(Relaxed) / 4
+    }
+
     /// Stages the return of `charge` to the client. Returns whether that takes one more word.
     #[inline]
     pub(super) fn credit(&mut self, slot: u16, charge: u64) -> bool {
@@ -209,10 +228,18 @@ impl Socket {
         let (front, rest) = space.body().split_at_mut(PREFIX);
         front.copy_from_slice(prefix.as_bytes());
         rest.copy_from_slice(payload);
-        self.receive_head = space.finish(len);
-        self.delivered = self.delivered.wrapping_add(payload.len() as u64);
-        self.arrived = true;
+        let head = space.finish(len);
+        self.publish(head, payload.len());
         true
+    }
+
+    /// Stages the head after a record with this much payload.
+    #[inline(always)]
+    pub(super) fn publish(&mut self, head: Head, payload: usize) {
+        debug_assert!(self.landing.is_none());
+        self.receive_head = head;
+        self.delivered = self.delivered.wrapping_add(payload as u64);
+        self.arrived = true;
     }
 
     /// The prefix and payload size of each unread message, as far as the client's cursor is sane.
@@ -297,6 +324,9 @@ impl Socket {
         let before = std::mem::replace(&mut self.swept, (send.position(), receive.position()));
         if is_spare(receive, self.read_cursor().tail, before.1) {
             self.trim_receive_ring();
+        } else if receive.order() == 0 && self.receive_memory() > 0 {
+            // It grew for a message that never came whole.
+            self.page.shrink_ring();
         }
         let head = &self.client.send_head;
         let claimed = send.is_trimming()

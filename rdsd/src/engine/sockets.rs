@@ -334,6 +334,7 @@ impl Engine {
     /// Frees the port and the receive ring. What the socket has sent lingers.
     pub(super) fn close_socket(&mut self, index: usize) {
         self.commit();
+        self.evict_landing(index);
         // Nothing may mark the port again: it is about to be somebody else's.
         self.sockets[index].awaited = false;
         self.set_congested(index, false);

@@ -134,6 +134,7 @@ impl Engine {
     }
 
     fn tidy(&mut self, index: usize) {
+        self.evict_landing(index);
         let socket = &mut self.sockets[index];
         let (uid, held) = (socket.uid, socket.receive_memory());
         socket.trim();
@@ -145,6 +146,9 @@ impl Engine {
         }
         self.account(uid, held, left);
         self.wake_senders(index);
+        if self.sockets[index].mark_due.is_some() {
+            self.review_congestion(index);
+        }
         if self.has_work(index) || self.sockets[index].congested {
             self.watch(index);
         }
@@ -154,8 +158,9 @@ impl Engine {
         let mut expired = Vec::new();
         for (index, conn) in &mut self.conns {
             let head = conn.log.head();
-            if is_spare(head, conn.log.start(), std::mem::replace(&mut conn.swept, head.position()))
-            {
+            let before = std::mem::replace(&mut conn.swept, head.position());
+            // A log that failed to grow or to move is in its smallest ring, in a longer file.
+            if head.order() == 0 || is_spare(head, conn.log.start(), before) {
                 conn.log.trim();
             }
             if conn.expires.is_some_and(|at| at <= self.now) && !conn.protocol.is_wanted() {
@@ -170,5 +175,6 @@ impl Engine {
             }
         }
         self.pool.trim();
+        self.sorter.trim();
     }
 }

@@ -16,6 +16,8 @@ use crate::state::{Log, Run};
 const SLICES: usize = 64;
 /// A write takes no more runs once it has this many bytes.
 const WRITE_SIZE: usize = 512 << 10;
+/// A write lends its pages if it has this many bytes, and a quarter of that for each run.
+const LOAN_SIZE: usize = 32 << 10;
 
 /// How far a log has been written to the primary link.
 #[derive(Clone, Copy, Debug, Default)]
@@ -55,6 +57,29 @@ impl Conn {
     fn sends(&self, run: &Run<'_>) -> bool {
         run.origin().is_some()
             && (self.protocol.durable().peer == Peer::Rdsd || !Log::is_notice(run))
+    }
+
+    /// Decides whether the link borrows the runs up to `end`, or copies them. Only an rdsd says
+    /// when it has read something.
+    #[inline]
+    fn lends(&mut self, end: u32) -> bool {
+        let mut at = self.writer.cursor;
+        let len = (end.wrapping_sub(at) as usize).saturating_sub(self.writer.offset);
+        if len < LOAN_SIZE
+            || self.protocol.transport() != TransportKind::Tcp
+            || self.protocol.durable().peer != Peer::Rdsd
+        {
+            return false;
+        }
+        let (mut runs, mut bytes, mut last) = (0, 0, 0);
+        while let Some(run) = self.log.run(at).filter(|_| at != end) {
+            if run.is_repeat() || run.origin().is_none() {
+                return false;
+            }
+            (runs, bytes, last, at) = (runs + 1, bytes + run.frames.len(), run.last(), run.next);
+        }
+        let bytes = bytes - self.writer.offset;
+        bytes >= LOAN_SIZE.max(runs * LOAN_SIZE / 4) && self.log.lend(last, bytes)
     }
 }
 
@@ -96,7 +121,7 @@ impl Engine {
             if conn.writer.cursor == start {
                 conn.writer.pass(run.next);
             }
-            conn.log.release_first();
+            conn.log.release_first(conn.protocol.acknowledged());
             self.batch.conns.add(index);
             match origin.map(|origin| (origin, self.by_number.get(&origin.socket))) {
                 Some((origin, Some(&socket))) => {
@@ -123,6 +148,7 @@ impl Engine {
         }
         let end = self.stamp_runs(index);
         self.queue_control(index, link);
+        let lends = self.links[link].outbox.is_empty() && self.conns[index].lends(end);
 
         let (conn, link_state) = (&self.conns[index], &self.links[link]);
         let mut slices = [IoSlice::new(&[]); SLICES + 1];
@@ -145,11 +171,12 @@ impl Engine {
         }
         let (kind, id) = (link_state.kind, link_state.id);
         let offered: usize = slices[..count].iter().map(|slice| slice.len()).sum();
-        let written = if offered == 0 {
-            Ok(0)
-        } else {
-            self.transports.get(kind).write(id, &slices[..count])
+        let written = match offered {
+            0 => Ok(0),
+            _ if lends => self.transports.get(kind).lend(id, &slices[..count]),
+            _ => self.transports.get(kind).write(id, &slices[..count]),
         };
+        self.counters.link_loans += u64::from(lends);
         self.counters.link_writes += u64::from(offered > 0);
         match written {
             Ok(written) => {

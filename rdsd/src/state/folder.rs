@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
-use std::io;
+use std::io::{self, Read};
 use std::ops::{Deref, Range};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
@@ -157,6 +157,10 @@ impl Folder {
         self.spares.iter().rev().all(|spare| spare.refill())
     }
 
+    fn spare_for(&self, id: FileId) -> &Rc<Spare> {
+        &self.spares[usize::from(id.kind != Kind::Log)]
+    }
+
     /// Where a file is.
     pub fn path_of(&self, id: FileId) -> PathBuf {
         self.path.join(id.name())
@@ -260,16 +264,40 @@ impl<P: Page> StateFile<P> {
         reserved: &[Range<usize>],
         fill: impl FnOnce(&P),
     ) -> io::Result<Self> {
-        let draft = folder.path.join(DRAFT);
+        let fill = |_: &File, page: &P| {
+            fill(page);
+            Ok(())
+        };
+        Self::make(&folder.path, folder.spare_for(id), id, len, reserved, fill)
+    }
+
+    /// Puts a copy of its first `len` bytes in its place. The old pages then stay as they are for
+    /// as long as anything refers to them.
+    pub fn replace(&self, len: usize) -> io::Result<Self> {
+        let folder = self.path.parent().ok_or(io::ErrorKind::NotFound)?;
+        let mut source = File::open(&self.path)?.take(len as u64);
+        let fill = |mut file: &File, _: &P| io::copy(&mut source, &mut file).map(drop);
+        Self::make(folder, &self.spare, self.id, len, std::slice::from_ref(&(0..len)), fill)
+    }
+
+    fn make(
+        folder: &Path,
+        spare: &Rc<Spare>,
+        id: FileId,
+        len: usize,
+        reserved: &[Range<usize>],
+        fill: impl FnOnce(&File, &P) -> io::Result<()>,
+    ) -> io::Result<Self> {
+        let draft = folder.join(DRAFT);
         let make = || {
-            let file = create_draft(&folder.path)?;
+            let file = create_draft(folder)?;
             file.set_len(len as u64)?;
-            let this = Self::map(folder, id, &file, len)?;
+            let this = Self::map(folder, spare, id, &file, len)?;
             let populate = || reserved.iter().all(|range| this.mapping.populate(range.clone()));
             if !(populate() || id.kind == Kind::Log && this.spare.lend(len, populate)) {
                 return Err(io::Error::from_raw_os_error(libc::ENOSPC));
             }
-            fill(&this);
+            fill(&file, &this)?;
             this.preamble().seal::<P>();
             fs::rename(&draft, &this.path)?;
             Ok(this)
@@ -285,7 +313,7 @@ impl<P: Page> StateFile<P> {
             _ => error,
         })?;
         let len = file.metadata()?.len() as usize;
-        let this = Self::map(folder, id, &file, len)?;
+        let this = Self::map(&folder.path, folder.spare_for(id), id, &file, len)?;
         // A newer layout may well have another size, so its version is the better message.
         this.preamble().check::<P>().map_err(damaged)?;
         if len < least_len {
@@ -294,11 +322,17 @@ impl<P: Page> StateFile<P> {
         Ok(this)
     }
 
-    fn map(folder: &Folder, id: FileId, file: &File, len: usize) -> io::Result<Self> {
+    fn map(
+        folder: &Path,
+        spare: &Rc<Spare>,
+        id: FileId,
+        file: &File,
+        len: usize,
+    ) -> io::Result<Self> {
         let mapping = Mapping::<P>::new(file.as_fd(), Access::Write)?;
         let guard = Guard::new(mapping.span());
-        let spare = Rc::clone(&folder.spares[usize::from(id.kind != Kind::Log)]);
-        Ok(Self { _guard: guard, mapping, id, path: folder.path_of(id), len: len.into(), spare })
+        let (path, spare) = (folder.join(id.name()), Rc::clone(spare));
+        Ok(Self { _guard: guard, mapping, id, path, len: len.into(), spare })
     }
 
     /// Which file it is.

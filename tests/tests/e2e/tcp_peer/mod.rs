@@ -1,7 +1,8 @@
-//! A real daemon against a scripted kernel.
+//! A real daemon against a scripted peer, which mostly plays a kernel.
 
 mod faults;
 mod kernel;
+mod landings;
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;

@@ -10,6 +10,8 @@
 
 #![allow(unsafe_code)]
 
+mod loan;
+
 use std::io;
 use std::rc::Rc;
 use std::sync::atomic::AtomicU64;
@@ -23,10 +25,13 @@ use rds_proto::wire::{HEADER_LEN, Header, flag};
 use zerocopy::native_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
+use self::loan::Loan;
 use super::{FileId, Folder, Kind, StateFile, Transaction};
 
 /// A run ends before it passes this size, unless it has only one message.
-const MAX_RUN: usize = 64 << 10;
+pub const MAX_RUN: usize = 64 << 10;
+/// Beyond this much of a new run, fetching a little ahead of each message keeps up.
+const FETCHED: usize = 2048;
 const CANCELLED: u64 = u64::MAX;
 
 /// The start of a log's file.
@@ -37,7 +42,8 @@ pub struct LogPage {
     local: SharedIp,
     remote: SharedIp,
     tos: AtomicU64,
-    spare: AtomicU64,
+    /// Nonzero if a link may have some of the pages: see [`loan`].
+    lent: AtomicU64,
     head: AtomicU64,
     tail: AtomicU64,
     /// See [`encode`].
@@ -157,6 +163,12 @@ impl<'a> Run<'a> {
         self.header.charge.get().into()
     }
 
+    /// Whether it was stamped for an earlier link too.
+    #[inline]
+    pub fn is_repeat(&self) -> bool {
+        Header::peek(self.frames).is_some_and(|header| header.has(flag::RETRANSMITTED))
+    }
+
     /// Whether its sender is running out of credit.
     #[inline]
     pub fn is_urgent(&self) -> bool {
@@ -236,6 +248,7 @@ pub struct Log {
     cancelled: Vec<u32>,
     /// Bytes of cancelled runs that are still in the ring.
     dead: usize,
+    loan: Loan,
 }
 
 impl Log {
@@ -296,6 +309,7 @@ impl Log {
         let (head, tail) = (Head(file.head.load(Relaxed)), file.tail.load(Relaxed) as u32);
         Self {
             open: None,
+            loan: Loan::inherited(&file),
             file: Rc::new(file),
             head,
             tail,
@@ -392,8 +406,26 @@ impl Log {
         self.open = Some(open);
     }
 
+    /// Takes back every message added since the last commit.
+    #[cold]
+    pub fn take_back(&mut self) {
+        (self.open, self.head) = (None, Head(self.file.head.load(Relaxed)));
+    }
+
+    /// Begins a run for about `len` bytes of frames, and fetches its first lines all at once.
+    #[inline]
+    pub fn prepare(&mut self, origin: Origin, first: u64, len: usize) -> Option<()> {
+        self.begin_run(origin, first, len)?;
+        let space = &self.open.as_ref()?.space;
+        (0..len.min(FETCHED)).step_by(128).for_each(|offset| space.prefetch(offset));
+        Some(())
+    }
+
     fn begin_run(&mut self, origin: Origin, first: u64, size: usize) -> Option<()> {
         self.close_run();
+        if self.loan.is_lost() {
+            self.move_out()?;
+        }
         let roomy = (2 * self.last_len).min(MAX_RUN).max(size);
         let space = self.reserve(RUN_HEADER + roomy).or_else(|| self.reserve(RUN_HEADER + size))?;
         let (len, last_at) = (RUN_HEADER, RUN_HEADER);
@@ -403,7 +435,7 @@ impl Log {
     }
 
     fn reserve(&self, len: usize) -> Option<Space<'static>> {
-        assert!(!self.is_being_read());
+        assert!(!(self.is_being_read() || self.loan.is_lost()));
         // Space is free only once the tail has passed it in the file.
         let tail = self.file.tail.load(Relaxed) as u32;
         let grow = |span| self.file.grow_ring(span, self.head.queued(tail) == 0);
@@ -415,7 +447,7 @@ impl Log {
     /// Ends the open run. Call it before [`Log::stage`].
     #[inline]
     pub fn close_run(&mut self) {
-        let Some(mut open) = self.open.take() else { return };
+        let Some(mut open) = self.open.take().filter(|open| open.count > 0) else { return };
         let header = RunHeader {
             count: open.count.into(),
             owner: open.origin.socket.into(),
@@ -461,12 +493,14 @@ impl Log {
         run.header.owner == 0 && Header::peek(run.frames).is_some_and(|h| h.has(flag::UNDELIVERED))
     }
 
-    /// Frees the oldest run.
+    /// Frees the oldest run. The peer has everything up to the sequence `acknowledged`.
     #[inline]
-    pub fn release_first(&mut self) {
+    pub fn release_first(&mut self, acknowledged: u64) {
         if let Some(run) = self.run(self.tail) {
             let dead = if run.origin().is_none() { run.frames.len() } else { 0 };
-            (self.tail, self.dead) = (run.next, self.dead.saturating_sub(dead));
+            let (next, last) = (run.next, run.last());
+            (self.tail, self.dead) = (next, self.dead.saturating_sub(dead));
+            self.loan.release(last, last <= acknowledged);
         }
     }
 
@@ -484,6 +518,10 @@ impl Log {
     /// Copies the live runs to the end and frees everything before them. Nothing may be staged,
     /// and nobody may hold a position.
     pub fn compact(&mut self) {
+        self.write_off_loan();
+        if self.loan.is_lost() && self.move_out().is_none() {
+            return;
+        }
         let (before, mut at) = (self.head, self.tail);
         while let Ok(Some(record)) = self.file.ring().peek(before, at) {
             if self.run(at).is_some_and(|run| run.origin().is_some()) {
@@ -524,12 +562,23 @@ impl Log {
 
     /// Gives back the pages of an empty log.
     pub fn trim(&mut self) {
-        if self.queued() == 0 && self.head.order() > 0 && self.open.is_none() {
-            self.head = self.file.ring().trimmed(self.head);
-            self.file.head.store(self.head.0, std::sync::atomic::Ordering::Release);
-            self.file.shrink_ring();
-            (self.last_len, self.cancelled) = (0, Vec::new());
+        if self.queued() > 0 || self.file.size() == LogPage::IDLE_LEN || self.open.is_some() {
+            return;
         }
+        if self.loan.is_lost() {
+            // Truncating would zero what it cuts from a huge page.
+            self.move_out();
+        } else {
+            self.return_to_smallest_ring();
+            self.file.shrink_ring();
+            self.file.lent.store(0, Relaxed);
+        }
+        self.cancelled = Vec::new();
+    }
+
+    fn return_to_smallest_ring(&mut self) {
+        (self.head, self.last_len) = (self.file.ring().trimmed(self.head), 0);
+        self.file.head.store(self.head.0, std::sync::atomic::Ordering::Release);
     }
 
     /// The producer's cursor.
