@@ -4,7 +4,6 @@
 use std::net::{IpAddr, SocketAddr};
 use std::os::unix::fs::FileExt;
 
-use rds_client::ipc::shm::{ClientPage, QueuePage};
 use rds_client::{RdsSocket, SendError};
 use rds_tests::{Daemon, DaemonBuilder, PATIENCE, Signal, address, wait_until};
 
@@ -53,7 +52,7 @@ fn a_backlog_for_many_peers_keeps_each_ones_order() {
     readers.iter().for_each(|reader| expect_no_more(&sender, reader));
 }
 
-/// The backlog is whole for the first peers, and the copy for a later one runs into a hole.
+/// Only the very last copy runs into the hole.
 #[test]
 fn a_backlog_that_is_cut_short_sends_no_half_message_and_none_twice() {
     const LEN: usize = 2000;
@@ -67,11 +66,13 @@ fn a_backlog_that_is_cut_short_sends_no_half_message_and_none_twice() {
     freeze(&mut daemon);
     (2..22).for_each(|number| readers.iter().for_each(|reader| _ = send(number, name(reader))));
     let mut file = vec![0; 4 * MIB];
-    client.files[0].read_at(&mut file, 0).unwrap();
-    let is_late = |at: usize| (10..22).any(|number| file[at..][..LEN] == message(number, LEN));
-    let starts = (ClientPage::RING_OFFSET..file.len() - LEN).step_by(8);
-    let at = starts.filter(|at| at % 4096 > 4096 - LEN / 2).find(|&at| is_late(at));
-    let at = at.expect("no message lies across two pages");
+    let across_two_pages = |number| {
+        let (sent, _) = (message(number, LEN), send(number, name(&readers[11])));
+        client.files[0].read_at(&mut file, 0).unwrap();
+        let at = (0..file.len()).step_by(8).find(|&at| file[at..].starts_with(&sent));
+        at.filter(|at| at % 4096 > 4096 - LEN + 8)
+    };
+    let at = (22..40).find_map(across_two_pages).unwrap();
     client.files[0].set_len(at.next_multiple_of(4096) as u64).unwrap();
     daemon.signal(Signal::SIGCONT);
     wait_until("the client to be cut off", || client.is_cut_off());

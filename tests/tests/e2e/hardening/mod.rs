@@ -10,7 +10,6 @@ mod fixture;
 mod footprint;
 mod limits;
 mod liveness;
-mod loans;
 mod losses;
 mod restarts;
 mod shortages;

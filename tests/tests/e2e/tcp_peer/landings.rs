@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use rds_proto::wire::{Extensions, HEADER_LEN, Header, Identity};
+use rds_proto::wire::{HEADER_LEN, Header};
 use rds_tests::peer::{PORT, Peer};
 use rds_tests::wait_until;
 
@@ -14,18 +14,6 @@ const LEN: usize = 300_000;
 const CUTS: [usize; 2] = [1000, 100_000];
 
 impl Scene {
-    fn connect_as_rdsd(&self) -> Peer {
-        let mut peer = self.dial();
-        let rdsd = Some(Identity { generation: 7, knows: 0 });
-        peer.probe(Extensions { paths: Some(1), rdsd, ..Extensions::default() }.encode());
-        peer.frame().expect("the daemon closed instead of greeting");
-        peer
-    }
-
-    fn counter(&self, name: &str) -> u64 {
-        report(&self.daemon).counters[name]
-    }
-
     /// Writes the start of the message with this seed, and gives the rest of it.
     #[track_caller]
     fn begin(&self, peer: &mut Peer, seed: u64) -> Vec<u8> {
@@ -49,18 +37,9 @@ impl Scene {
     }
 }
 
-/// A daemon, and an rdsd that has sent it one message.
-fn start() -> (Scene, Peer) {
-    let scene = Scene::new(false);
-    let mut peer = scene.connect_as_rdsd();
-    peer.send(SOCKET, b"hello");
-    scene.expect("hello");
-    (scene, peer)
-}
-
 #[test]
 fn a_landing_keeps_what_it_read_of_the_next_frame() {
-    let (scene, mut peer) = start();
+    let (scene, mut peer) = Scene::with_rdsd();
     for (seed, early) in (0..).zip([0, 1, HEADER_LEN - 1, HEADER_LEN, HEADER_LEN + 2]) {
         let rest = scene.begin(&mut peer, seed);
         let next = [peer.number(Header::new(PORT, SOCKET, 4)).bytes(), b"next"].concat();
@@ -74,7 +53,7 @@ fn a_landing_keeps_what_it_read_of_the_next_frame() {
 
 #[test]
 fn a_message_that_stalls_holds_up_no_other_and_still_arrives_whole() {
-    let (scene, mut peer) = start();
+    let (scene, mut peer) = Scene::with_rdsd();
     let neighbour = scene.daemon.bind(0);
     for (seed, len) in (0..).zip([0, 100, LEN]) {
         let rest = scene.begin(&mut peer, seed);
@@ -87,7 +66,7 @@ fn a_message_that_stalls_holds_up_no_other_and_still_arrives_whole() {
 
 #[test]
 fn a_notice_passes_a_message_that_stalls() {
-    let (scene, mut peer) = start();
+    let (scene, mut peer) = Scene::with_rdsd();
     scene.socket.set_report_undelivered(true);
     let rest = scene.begin(&mut peer, 1);
     scene.socket.send_to(b"", (scene.daemon.address(), 9)).unwrap();
@@ -99,7 +78,7 @@ fn a_notice_passes_a_message_that_stalls() {
 
 #[test]
 fn a_message_goes_to_the_socket_that_has_the_port_when_it_ends() {
-    let (mut scene, mut peer) = start();
+    let (mut scene, mut peer) = Scene::with_rdsd();
     let rest = scene.begin(&mut peer, 1);
     scene.socket = scene.daemon.bind(0);
     scene.socket = scene.daemon.bind(SOCKET);
@@ -109,7 +88,7 @@ fn a_message_goes_to_the_socket_that_has_the_port_when_it_ends() {
 
 #[test]
 fn half_a_message_is_never_delivered_and_comes_again() {
-    let (mut scene, mut peer) = start();
+    let (mut scene, mut peer) = Scene::with_rdsd();
     for (seed, crash) in (0..).zip([false, true]) {
         let sequence = peer.sequence;
         scene.begin(&mut peer, 50);
@@ -118,6 +97,9 @@ fn half_a_message_is_never_delivered_and_comes_again() {
             scene.daemon.launch();
         }
         peer.reset();
+        wait_until("the drop", || scene.daemon.connection(scene.kernel).unwrap()["state"] != "up");
+        scene.socket.send_to(b"meanwhile", address_of(&scene.socket)).unwrap();
+        assert_eq!(receive(&scene.socket), b"meanwhile");
         peer = scene.connect_as_rdsd();
         peer.sequence = sequence;
         let rest = scene.begin(&mut peer, seed);

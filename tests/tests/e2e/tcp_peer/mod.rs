@@ -3,14 +3,17 @@
 mod faults;
 mod kernel;
 mod landings;
+mod loans;
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use rds_client::RdsSocket;
-use rds_proto::wire::{Header, MAP_LEN};
+use rds_proto::wire::{Extensions, Header, Identity, MAP_LEN};
 use rds_tests::peer::{Listener, PORT, Peer};
 use rds_tests::{Daemon, DaemonBuilder, address_pair, wait_until};
+
+use crate::support::report;
 
 const SOCKET: u16 = 4000;
 
@@ -37,6 +40,15 @@ impl Scene {
         let (local, kernel) = if daemon_is_lower { (lower, higher) } else { (higher, lower) };
         let daemon = builder.listen(local).start();
         Self { socket: daemon.bind(SOCKET), daemon, kernel, listener: None }
+    }
+
+    /// A daemon, and an rdsd that has sent it one message.
+    fn with_rdsd() -> (Self, Peer) {
+        let scene = Self::new(false);
+        let mut peer = scene.connect_as_rdsd();
+        peer.send(SOCKET, b"hello");
+        scene.expect("hello");
+        (scene, peer)
     }
 
     fn both() -> impl Iterator<Item = Self> {
@@ -66,6 +78,18 @@ impl Scene {
         peer.sequence = sequence;
         peer.write(Header::map(), &[0; MAP_LEN]);
         peer
+    }
+
+    fn connect_as_rdsd(&self) -> Peer {
+        let mut peer = self.dial();
+        let rdsd = Some(Identity { generation: 7, knows: 0 });
+        peer.probe(Extensions { paths: Some(1), rdsd, ..Extensions::default() }.encode());
+        peer.frame().expect("the daemon closed instead of greeting");
+        peer
+    }
+
+    fn counter(&self, name: &str) -> u64 {
+        report(&self.daemon).counters[name]
     }
 
     fn send(&self, text: &str) {
