@@ -274,7 +274,7 @@ impl Endpoint {
         }
         let filled = (!self.daemon.has_room(&self.client, slot)).then_some(slot);
         drop(guard);
-        self.notify(fd);
+        self.doorbell().notify_after_exchange(|| self.ring(fd));
         if self.client.hinted.load(Relaxed) != 0 {
             self.drop_hint(fd);
         }

@@ -139,11 +139,16 @@ impl Endpoint {
     /// Makes sure that the daemon will look at this socket.
     #[inline(always)]
     pub(super) fn notify(&self, fd: BorrowedFd<'_>) {
-        Doorbell { parked: &self.daemon.parked, rung: &self.client.rung }.notify(|| self.ring(fd));
+        self.doorbell().notify(|| self.ring(fd));
+    }
+
+    #[inline(always)]
+    pub(super) fn doorbell(&self) -> Doorbell<'_> {
+        Doorbell { parked: &self.daemon.parked, rung: &self.client.rung }
     }
 
     #[cold]
-    fn ring(&self, fd: BorrowedFd<'_>) -> bool {
+    pub(super) fn ring(&self, fd: BorrowedFd<'_>) -> bool {
         // The daemon cannot read past a plug, so a new plug replaces it and serves as the bell.
         let sent = if self.is_plugged() { self.send_plug(fd) } else { self.post(fd, &[]) };
         // With a full queue the daemon has a bell already, and a new daemon looks at every socket.

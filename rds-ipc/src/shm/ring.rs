@@ -287,7 +287,7 @@ impl<'a> Space<'a> {
     }
 
     /// Ends the record after `len` bytes of body, and gives the head that publishes it.
-    #[inline]
+    #[inline(always)]
     pub fn finish(self, len: usize) -> Head {
         assert!(len <= self.capacity);
         // SAFETY: the record is 8-aligned and has room for its length word.

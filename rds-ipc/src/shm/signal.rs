@@ -37,7 +37,13 @@ impl Doorbell<'_> {
     #[inline]
     pub fn notify(self, ring: impl FnOnce() -> bool) {
         fence(SeqCst);
-        let parked = self.parked.load(Relaxed);
+        self.notify_after_exchange(ring);
+    }
+
+    /// The same, for work that a `SeqCst` exchange published. That serves as the fence.
+    #[inline]
+    pub fn notify_after_exchange(self, ring: impl FnOnce() -> bool) {
+        let parked = self.parked.load(SeqCst);
         if parked % 2 == 1 && self.rung.load(Relaxed) != parked && ring() {
             self.rung.store(parked, Relaxed);
         }

@@ -11,7 +11,7 @@ use rds_proto::wire::{Header, MAX_PAYLOAD, flag};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::discard::Filter;
-use super::socket::DAMAGED;
+use super::socket::{DAMAGED, Slot};
 use super::{Conn, Engine};
 use crate::state::Origin;
 
@@ -138,7 +138,8 @@ impl Engine {
         batch.sockets.add(index);
         let (ring, client) = (socket.client.ring(), &**socket.client);
         let report = client.report_undelivered.load(Relaxed) != 0;
-        let hurry = socket.hurry();
+        socket.copies += 1;
+        let (hurry, serial) = (socket.hurry(), socket.copies);
         loop {
             let budget = BUDGET + BUDGET_PER_CONNECTION * batch.conns.len() as u32;
             if !filtering && (socket.send_tail.wrapping_sub(start) >= budget || batch.is_full()) {
@@ -158,12 +159,16 @@ impl Engine {
             };
             let checked = vetted == Some(socket.send_tail);
             let entry = socket.slots.get_mut(usize::from(slot)).filter(|_| checked || !filtering);
-            let current =
-                |&(address, _): &(u128, usize)| checked || address == destination.address.bits();
-            let Some((target, entry)) = entry.and_then(|e| Some((e.route.filter(current)?.1, e)))
-            else {
+            // The address cannot change while the slot has messages, and it shares a cache line
+            // with a word that every send writes.
+            let current = |entry: &Slot, address| {
+                checked || entry.compared == serial || address == destination.address.bits()
+            };
+            let routed = entry.and_then(|e| Some((e.route.filter(|r| current(e, r.0))?.1, e)));
+            let Some((target, entry)) = routed else {
                 return Stop::Special { slot, port, len, next: record.next };
             };
+            entry.compared = serial;
 
             let conn = &mut conns[target];
             let mut header = conn.next_header(source.port(), report);

@@ -24,6 +24,8 @@ pub(super) const DAMAGED: &str = "its shared memory was truncated or overwritten
 pub(super) struct Slot {
     /// The address that the client last named, and the connection to it.
     pub(super) route: Option<(u128, usize)>,
+    /// The value of [`Socket::copies`] when the route was last found to match the client's address.
+    pub(super) compared: u64,
     /// Charges in logs.
     pub(super) outstanding: u64,
     /// Charges to add to the client's credit at the next commit.
@@ -37,6 +39,8 @@ pub(super) struct Socket {
     pub(super) cookie: u64,
     /// A message that is arriving in the receive ring. Evict it before using the ring.
     pub(super) landing: Option<Landing>,
+    /// How many times its send ring has been copied from.
+    pub(super) copies: u64,
     pub(super) client: StateFile<ClientPage>,
     pub(super) page: StateFile<DaemonPage>,
     /// Connected to the application's descriptor. `None` once the socket is closed.
@@ -80,6 +84,7 @@ impl Socket {
             uid: page.uid.load(Relaxed),
             cookie: page.cookie.load(Relaxed),
             landing: None,
+            copies: 0,
             bell: None,
             address: page.bound.get(),
             slots: Vec::new(),
