@@ -92,6 +92,14 @@ counters! {
 }
 
 impl Counters {
+    /// Bytes of frames that sockets have sent and received.
+    #[inline]
+    pub(super) fn volume(&self) -> u64 {
+        let headers =
+            (self.send_messages + self.recv_messages) * rds_proto::wire::HEADER_LEN as u64;
+        headers + self.send_bytes + self.recv_bytes
+    }
+
     /// Changes whenever a message moves.
     #[inline]
     pub(super) fn movements(&self) -> u64 {

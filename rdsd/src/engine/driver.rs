@@ -13,6 +13,10 @@ use super::Engine;
 
 /// While the engine is busy, the daemon's other tasks get a turn this often.
 const SLICE: Duration = Duration::from_micros(500);
+/// A turn that moves this many bytes is part of a stream,
+const BULK: u64 = 16 << 10;
+/// which keeps the core for this many.
+const STRETCH: u64 = 512 << 10;
 
 /// The engine, shared by the tasks of one thread.
 #[derive(Clone)]
@@ -66,9 +70,20 @@ struct Pace {
     spinner: Spinner,
     /// When the present spin gives up.
     spin_until: Option<rds_proto::Time>,
+    /// The engine's volume after the last turn, and at the last yield.
+    volume: u64,
+    yielded_at: u64,
 }
 
 impl Pace {
+    /// Whether a stream is flowing that has not had its stretch yet.
+    fn goes_on(&mut self, volume: u64) -> bool {
+        let before = std::mem::replace(&mut self.volume, volume);
+        let goes_on = volume - before >= BULK && volume - self.yielded_at < STRETCH;
+        self.yielded_at = if goes_on { self.yielded_at } else { volume };
+        goes_on
+    }
+
     /// Works for one slice. Returns the time to sleep until, or `None` to come straight back.
     fn work(&mut self, engine: &mut Engine) -> Option<Instant> {
         let end = engine.tick() + SLICE;
@@ -85,7 +100,9 @@ impl Pace {
             }
             // Also after work: the application that it was for may be waiting for this core.
             if self.spin_until.is_some() {
-                self.spinner.yield_core(now);
+                if !self.goes_on(engine.counters.volume()) {
+                    self.spinner.yield_core(now);
+                }
             } else if !moved && let Some(deadline) = engine.prepare_to_sleep() {
                 engine.counters.sleeps += 1;
                 return Some(deadline);

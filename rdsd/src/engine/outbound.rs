@@ -7,7 +7,7 @@ use rds_ipc::control::RefusalCode;
 use rds_ipc::shm::record::Outgoing;
 use rds_ipc::shm::{self, ClientPage, Head, MAX_DESTINATIONS, QueueFile, QueuePage, Record};
 use rds_proto::connection::Peer;
-use rds_proto::wire::{Header, MAX_PAYLOAD, flag};
+use rds_proto::wire::{HEADER_LEN, Header, MAX_PAYLOAD, flag};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::discard::Filter;
@@ -15,10 +15,9 @@ use super::socket::{DAMAGED, Slot};
 use super::{Conn, Engine};
 use crate::state::Origin;
 
-/// Ring bytes taken from one socket in one turn, so that the stages of a stream overlap.
-const BUDGET: u32 = 256 << 10;
-/// More for each further connection, or a socket with many peers would make only tiny writes.
-const BUDGET_PER_CONNECTION: u32 = 64 << 10;
+/// Bytes of frames that a socket may add to each connection in one turn: one packet, as TCP hands
+/// them to a device. Where TCP paces, the next is then copied while it waits, and needs no timer.
+const BUDGET: usize = 48 << 10;
 pub(super) const PREFIX: usize = size_of::<Outgoing>();
 /// With this many messages outstanding to one address, a socket is not waiting for answers.
 pub(super) const STREAM: u64 = 2;
@@ -27,8 +26,8 @@ pub(super) const STREAM: u64 = 2;
 struct Drain {
     source: SocketAddr,
     head: Head,
-    /// The ring's tail at first.
-    start: u32,
+    /// Bytes of frames that it has added or discarded.
+    frames: usize,
     filtering: bool,
     /// The socket may add nothing more to logs.
     broke: bool,
@@ -79,7 +78,6 @@ impl Engine {
         }
         let Some(source) = socket.address else { return Some("it sent before it was bound") };
         let (head, uid, taken) = (socket.send_head(), socket.uid, socket.taken);
-        let start = socket.send_tail;
         let limit =
             shm::total_send_limit(self.config.limits.max_buffer.into()) + 2 * MAX_PAYLOAD as u64;
         // A socket with nothing outstanding can always send, so a full account cannot wedge it.
@@ -88,7 +86,7 @@ impl Engine {
         let filtering = filter.is_some();
         let sorted = if filtering || broke { None } else { self.drain_sorted(index, source, head) };
         let streaming = sorted.unwrap_or(false);
-        let mut drain = Drain { source, head, start, filtering, broke, streaming };
+        let mut drain = Drain { source, head, frames: 0, filtering, broke, streaming };
         let stop = if sorted.is_some() {
             Stop::Done
         } else {
@@ -117,7 +115,9 @@ impl Engine {
         loop {
             let stop = match self.copy_messages(index, drain, vetted.take()) {
                 Stop::Special { slot, port, len, next } => {
-                    self.vet(index, drain.source, (slot, port, len, next), filter)
+                    let at = self.vet(index, drain.source, (slot, port, len, next), filter);
+                    drain.frames += if matches!(at, Ok(None)) { HEADER_LEN + len } else { 0 };
+                    at
                 }
                 stop => Err(stop),
             };
@@ -132,7 +132,7 @@ impl Engine {
     /// The inner loop. `vetted` is the position of a message that has been through [`Self::vet`].
     #[inline]
     fn copy_messages(&mut self, index: usize, drain: &mut Drain, vetted: Option<u32>) -> Stop {
-        let Drain { source, head, start, filtering, broke, .. } = *drain;
+        let Drain { source, head, filtering, broke, .. } = *drain;
         let Self { sockets, conns, batch, pending, counters, .. } = self;
         let socket = &mut sockets[index];
         batch.sockets.add(index);
@@ -141,10 +141,6 @@ impl Engine {
         socket.copies += 1;
         let (hurry, serial) = (socket.hurry(), socket.copies);
         loop {
-            let budget = BUDGET + BUDGET_PER_CONNECTION * batch.conns.len() as u32;
-            if !filtering && (socket.send_tail.wrapping_sub(start) >= budget || batch.is_full()) {
-                return Stop::Done;
-            }
             let record = match ring.peek(head, socket.send_tail) {
                 Ok(Some(record)) => record,
                 Ok(None) => return Stop::Done,
@@ -153,6 +149,11 @@ impl Engine {
             let Some((prefix, len)) = prefix_of(&record) else {
                 return Stop::Fault("a message's size is out of range");
             };
+            let frames = drain.frames + HEADER_LEN + len;
+            let spent = frames > BUDGET * batch.conns.len().max(1) || batch.is_full();
+            if spent && drain.frames > 0 && !filtering {
+                return Stop::Done;
+            }
             let (slot, port) = (prefix.slot.get(), prefix.port.get());
             let Some(destination) = client.destinations.get(usize::from(slot)) else {
                 return Stop::Fault("a message's destination is out of range");
@@ -197,7 +198,7 @@ impl Engine {
             drain.streaming |= entry.outstanding >= STREAM * charge;
             entry.outstanding += charge;
             socket.taken = socket.taken.wrapping_add(charge);
-            socket.send_tail = record.next;
+            (socket.send_tail, drain.frames) = (record.next, frames);
         }
     }
 
