@@ -266,13 +266,15 @@ impl Endpoint {
             return Ok(Attempt::Refused(Obstacle::Congestion { port: to.port, clearings }));
         }
         let Some(slot) = slot else { return Ok(Attempt::Refused(Obstacle::Space)) };
-        if !self.daemon.has_room(&self.client, slot) {
+        let room = self.daemon.room(&self.client, slot);
+        if room == 0 {
             return Ok(Attempt::Refused(Obstacle::Credit(slot)));
         }
         if !self.push(slot, to.port, parts, len) {
             return Ok(Attempt::Refused(Obstacle::Space));
         }
-        let filled = (!self.daemon.has_room(&self.client, slot)).then_some(slot);
+        let filled =
+            (charge(len) >= room && !self.daemon.has_room(&self.client, slot)).then_some(slot);
         drop(guard);
         self.doorbell().notify_after_exchange(|| self.ring(fd));
         if self.client.hinted.load(Relaxed) != 0 {

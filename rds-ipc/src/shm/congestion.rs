@@ -37,7 +37,7 @@ impl CongestionTable {
     pub const ENTRIES: usize = 16_380;
 
     /// Whether a port is congested. `address` is from [`to_bits`](super::address::to_bits).
-    #[inline]
+    #[inline(always)]
     pub fn is_congested(&self, address: u128, port: u16) -> bool {
         // Acquires the daemon's release of a new entry.
         let used = self.used.load(Ordering::Acquire) as usize;

@@ -324,9 +324,15 @@ impl DaemonPage {
     /// crosses the limit is still taken.
     #[inline]
     pub fn has_room(&self, client: &ClientPage, slot: usize) -> bool {
+        self.room(client, slot) > 0
+    }
+
+    /// The charge that would use that room up.
+    #[inline(always)]
+    pub fn room(&self, client: &ClientPage, slot: usize) -> u64 {
         let limit = self.send_buffer.load(Ordering::Relaxed);
-        self.outstanding_to(client, slot) < limit
-            && self.outstanding(client) < total_send_limit(limit)
+        let overall = total_send_limit(limit).saturating_sub(self.outstanding(client));
+        limit.saturating_sub(self.outstanding_to(client, slot)).min(overall)
     }
 
     /// The charges that are sent and not yet released.

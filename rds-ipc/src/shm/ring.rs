@@ -219,6 +219,30 @@ impl<'a> Ring<'a> {
         }
     }
 
+    /// The records from `tail` on that lie side by side in the head's ring. It ends at anything
+    /// else, which [`Ring::peek`] can tell apart.
+    #[inline(always)]
+    pub fn adjacent(
+        &self,
+        head: Head,
+        mut tail: u32,
+    ) -> impl Iterator<Item = Record<'a>> + use<'a> {
+        let order = head.order().min(self.max_order);
+        let start = self.start(order).load(Relaxed);
+        let (mut at, to_end) = self.locate(order, start, tail);
+        let queued = Some(head.queued(tail)).filter(|&queued| queued <= head.queued(start));
+        let mut left = to_end.min(queued.unwrap_or(0) as usize) & !7;
+        std::iter::from_fn(move || {
+            // SAFETY: `at` is 8-aligned, with `left` bytes of the ring from there. It is read once.
+            let len = (left > 0).then(|| unsafe { at.cast::<u32>().read_volatile() } as usize)?;
+            let size = (len <= left - 4).then(|| footprint(len))?;
+            // SAFETY: the record lies within those bytes.
+            let (body, after) = unsafe { (at.add(4), at.add(size)) };
+            (at, left, tail) = (after, left - size, tail.wrapping_add(size as u32));
+            Some(Record { body, len, next: tail, memory: std::marker::PhantomData })
+        })
+    }
+
     /// The record at `tail`, unless the queue is empty.
     #[inline(always)]
     pub fn peek(&self, head: Head, mut tail: u32) -> Result<Option<Record<'a>>, Corrupt> {
@@ -352,6 +376,7 @@ mod tests {
 
     #[test]
     fn behaves_like_a_queue_through_growth_trims_and_wrapping() {
+        let mut side_by_side = 0;
         for seed in 0..200 {
             with_ring(|ring, _| {
                 let mut rng = fastrand::Rng::with_seed(seed);
@@ -373,6 +398,14 @@ mod tests {
                         head = space.finish(body.len());
                         model.push_back(body);
                     } else if let Some(record) = ring.peek(head, tail).unwrap() {
+                        let mut at = tail;
+                        for adjacent in ring.adjacent(head, tail).take(3) {
+                            let due = ring.peek(head, at).unwrap().unwrap();
+                            assert_eq!((adjacent.body, adjacent.len), (due.body, due.len));
+                            assert_eq!(adjacent.next, due.next);
+                            at = due.next;
+                        }
+                        side_by_side += usize::from(at != tail);
                         let mut body = vec![0; record.size()];
                         record.copy_to(0, &mut body);
                         assert_eq!(Some(body), model.pop_front(), "seed {seed}");
@@ -384,6 +417,7 @@ mod tests {
                 }
             });
         }
+        assert!(side_by_side > 100_000, "{side_by_side}");
     }
 
     #[test]
@@ -413,7 +447,9 @@ mod tests {
                 unsafe { base.add(rng.usize(..words)).write(word) };
                 ring.start(rng.u8(..8)).store(rng.u32(..1 << 16), Relaxed);
                 let head = Head(rng.u64(..1 << 17) | rng.u64(..8) << 32);
-                if let Ok(Some(record)) = ring.peek(head, rng.u32(..1 << 17)) {
+                let tail = rng.u32(..1 << 17);
+                let peeked = ring.peek(head, tail).ok().flatten();
+                for record in ring.adjacent(head, tail).take(3).chain(peeked) {
                     let offset = record.body.addr().get() - base.addr().get();
                     assert!(offset + record.size() <= words * 8);
                     found += 1;

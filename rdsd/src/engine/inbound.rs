@@ -254,7 +254,10 @@ impl Engine {
         // The slot keeps notices and pongs in runs of their own.
         let origin = Origin { slot: header.has(flag::UNDELIVERED).into(), ..Origin::default() };
         let urgent = conn.answers >= MAX_ANSWERS / 4;
-        if conn.answers < MAX_ANSWERS && conn.log.append(origin, &header, urgent).is_some() {
+        if conn.answers < MAX_ANSWERS && conn.log.append(origin, &header).is_some() {
+            if urgent {
+                conn.log.mark_urgent();
+            }
             conn.protocol.take_sequences(1);
             conn.answers += 1;
         } else {

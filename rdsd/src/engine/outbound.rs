@@ -13,14 +13,14 @@ use zerocopy::{FromZeros, IntoBytes};
 use super::discard::Filter;
 use super::socket::{DAMAGED, Slot};
 use super::{Conn, Engine};
-use crate::state::Origin;
+use crate::state::{Added, Origin, Series};
 
 /// Bytes of frames that a socket may add to each connection in one turn: one packet, as TCP hands
 /// them to a device. Where TCP paces, the next is then copied while it waits, and needs no timer.
 const BUDGET: usize = 48 << 10;
 pub(super) const PREFIX: usize = size_of::<Outgoing>();
 /// With this many messages outstanding to one address, a socket is not waiting for answers.
-pub(super) const STREAM: u64 = 2;
+pub(super) const STREAM: u64 = 3;
 
 /// The state of one [`Engine::drain`].
 struct Drain {
@@ -56,6 +56,27 @@ pub(super) fn prefix_of(record: &Record<'_>) -> Option<(Outgoing, usize)> {
     let mut prefix = Outgoing::new_zeroed();
     record.copy_to(0, prefix.as_mut_bytes());
     Some((prefix, len))
+}
+
+/// Copies records for as long as they have this prefix, and returns the position after the last.
+/// They follow the message with this header.
+#[inline(never)]
+fn copy_series<'a>(
+    records: impl Iterator<Item = Record<'a>>,
+    prefix: Outgoing,
+    mut header: Header,
+    series: &mut Series<'_>,
+) -> Option<u32> {
+    let mut end = None;
+    for record in records {
+        let same = |(next, _): &(Outgoing, usize)| next.as_bytes() == prefix.as_bytes();
+        let Some((_, len)) = prefix_of(&record).filter(same) else { break };
+        (header.sequence, header.len) = (header.sequence + 1, (len as u32).into());
+        let Some(payload) = series.push(&header) else { break };
+        record.copy_to(PREFIX, payload);
+        end = Some(record.next);
+    }
+    end
 }
 
 impl Conn {
@@ -139,6 +160,7 @@ impl Engine {
         let (ring, client) = (socket.client.ring(), &**socket.client);
         let report = client.report_undelivered.load(Relaxed) != 0;
         socket.copies += 1;
+        let mut last = None;
         let (hurry, serial) = (socket.hurry(), socket.copies);
         loop {
             let record = match ring.peek(head, socket.send_tail) {
@@ -150,8 +172,8 @@ impl Engine {
                 return Stop::Fault("a message's size is out of range");
             };
             let frames = drain.frames + HEADER_LEN + len;
-            let spent = frames > BUDGET * batch.conns.len().max(1) || batch.is_full();
-            if spent && drain.frames > 0 && !filtering {
+            let budget = BUDGET * batch.conns.len().max(1);
+            if (frames > budget || batch.is_full()) && drain.frames > 0 && !filtering {
                 return Stop::Done;
             }
             let (slot, port) = (prefix.slot.get(), prefix.port.get());
@@ -175,11 +197,7 @@ impl Engine {
             let mut header = conn.next_header(source.port(), report);
             (header.destination, header.len) = (port.into(), (len as u32).into());
             let origin = Origin { socket: socket.number, slot, port, report };
-            let charge = shm::charge(len);
-            let urgent = entry.outstanding + charge >= hurry;
-            let Some(payload) =
-                (!broke).then(|| conn.log.append(origin, &header, urgent)).flatten()
-            else {
+            let Some(payload) = (!broke).then(|| conn.log.append(origin, &header)).flatten() else {
                 return Stop::NoRoom;
             };
             record.copy_to(PREFIX, payload);
@@ -191,14 +209,28 @@ impl Engine {
                 conn.log.retract(len);
                 return Stop::Fault(DAMAGED);
             }
-            conn.protocol.take_sequences(1);
-            conn.sent.add(len);
-            counters.send_messages += 1;
-            counters.send_bytes += len as u64;
-            drain.streaming |= entry.outstanding >= STREAM * charge;
+            let (mut added, mut next) = (Added::one(len), record.next);
+            if !filtering && last.replace((slot, port)) == Some((slot, port)) {
+                let (records, room) = (ring.adjacent(head, next), budget.saturating_sub(frames));
+                let series = conn.log.extend(room, |series| {
+                    let end = copy_series(records, prefix, header, series);
+                    end.filter(|_| socket.client.is_intact()).inspect(|&end| next = end).is_some()
+                });
+                added = added + series;
+            }
+            let Added { count, bytes, charge } = added;
+            if entry.outstanding + charge >= hurry {
+                conn.log.mark_urgent();
+            }
+            conn.protocol.take_sequences(count);
+            conn.sent.add_many(count, bytes);
+            counters.send_messages += count;
+            counters.send_bytes += bytes;
             entry.outstanding += charge;
+            drain.streaming |= entry.outstanding * count >= STREAM * charge;
+            drain.frames += (bytes + count * HEADER_LEN as u64) as usize;
             socket.taken = socket.taken.wrapping_add(charge);
-            (socket.send_tail, drain.frames) = (record.next, frames);
+            socket.send_tail = next;
         }
     }
 

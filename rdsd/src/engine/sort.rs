@@ -117,7 +117,7 @@ impl Engine {
             self.counters.send_bytes += bytes as u64;
             slot.outstanding += charge;
             socket.taken = socket.taken.wrapping_add(charge);
-            streaming |= slot.outstanding * u64::from(count) > STREAM * charge;
+            streaming |= slot.outstanding * u64::from(count) >= STREAM * charge;
         }
         socket.send_tail = tail;
         self.batch.sockets.add(index);
@@ -186,11 +186,11 @@ impl Engine {
                 origin.port = prefix.port.get();
                 (header.destination, header.len) = (origin.port.into(), (len as u32).into());
                 (bytes, charge) = (bytes + len, charge + shm::charge(len));
-                record.copy_to(
-                    PREFIX,
-                    conn.log.append(origin, &header, outstanding + charge >= hurry)?,
-                );
+                record.copy_to(PREFIX, conn.log.append(origin, &header)?);
                 header.sequence += 1;
+            }
+            if outstanding + charge >= hurry {
+                conn.log.mark_urgent();
             }
             // While its header is still in the cache.
             conn.log.close_run();

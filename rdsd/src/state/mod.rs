@@ -8,4 +8,4 @@ mod spare;
 
 pub use folder::{FileId, Folder, Kind, StateFile};
 pub use journal::{Journal, JournalPage, Transaction};
-pub use log::{Log, LogPage, MAX_RUN, Origin, Reader, Run};
+pub use log::{Added, Log, LogPage, MAX_RUN, Origin, Reader, Run, Series};

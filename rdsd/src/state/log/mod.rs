@@ -11,6 +11,7 @@
 #![allow(unsafe_code)]
 
 mod loan;
+mod series;
 
 use std::io;
 use std::rc::Rc;
@@ -26,6 +27,7 @@ use zerocopy::native_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use self::loan::Loan;
+pub use self::series::{Added, Series};
 use super::{FileId, Folder, Kind, StateFile, Transaction};
 
 /// A run ends before it passes this size, unless it has only one message.
@@ -371,9 +373,9 @@ impl Log {
 
     /// Adds a message, and returns where its payload goes. `None` if there is no room.
     ///
-    /// The header has its sequence. `urgent` marks the run as wanting a prompt acknowledgement.
+    /// The header has its sequence.
     #[inline(always)]
-    pub fn append(&mut self, origin: Origin, header: &Header, urgent: bool) -> Option<&mut [u8]> {
+    pub fn append(&mut self, origin: Origin, header: &Header) -> Option<&mut [u8]> {
         let size = HEADER_LEN + header.len.get() as usize;
         let fits = |open: &mut Open| {
             let follows = open.first + u64::from(open.count) == header.sequence.get();
@@ -387,10 +389,15 @@ impl Log {
         open.space.prefetch(open.len + 128);
         open.count += 1;
         open.charge += shm::charge(size - HEADER_LEN);
-        open.urgent |= urgent;
         let (prefix, payload) = open.space.body()[open.last_at..open.len].split_at_mut(HEADER_LEN);
         prefix.copy_from_slice(header.bytes());
         Some(payload)
+    }
+
+    /// Has the run of the message just added ask for a prompt acknowledgement.
+    #[inline]
+    pub fn mark_urgent(&mut self) {
+        self.open.iter_mut().for_each(|open| open.urgent = true);
     }
 
     /// Takes back the message just added, whose payload had `len` bytes.
