@@ -4,13 +4,11 @@
 //! file:  0: LogPage    4 KiB: a ring of runs
 //! run:   RunHeader | header, payload | header, payload | ...
 //! ```
-//!
-//! A run holds consecutive messages from one socket to one port. It is written to the link straight
-//! from here, and is acknowledged, credited and cancelled as a whole.
 
 #![allow(unsafe_code)]
 
 mod loan;
+mod run;
 mod series;
 
 use std::io;
@@ -23,10 +21,11 @@ use rds_ipc::shm::{self, Head, Page, Preamble, QueueFile, QueuePage, Ring, RingS
 use rds_proto::ConnKey;
 use rds_proto::connection::{Durable, Peer, Stamp};
 use rds_proto::wire::{HEADER_LEN, Header, flag};
-use zerocopy::native_endian::{U16, U32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+use zerocopy::{FromBytes, IntoBytes};
 
 use self::loan::Loan;
+use self::run::{CANCELLED, RUN_HEADER, RunHeader};
+pub use self::run::{Origin, Run};
 pub use self::series::{Added, Series};
 use super::{FileId, Folder, Kind, StateFile, Transaction};
 
@@ -34,7 +33,6 @@ use super::{FileId, Folder, Kind, StateFile, Transaction};
 pub const MAX_RUN: usize = 64 << 10;
 /// Beyond this much of a new run, fetching a little ahead of each message keeps up.
 const FETCHED: usize = 2048;
-const CANCELLED: u64 = u64::MAX;
 
 /// The start of a log's file.
 #[derive(Debug)]
@@ -87,121 +85,6 @@ fn decode([generations, next_tx, next_rx, bits]: [u64; 4]) -> Option<Durable> {
         synchronised: bits >> 8 & 1 == 1,
         single_path: bits >> 9 & 1 == 1,
     })
-}
-
-#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
-#[repr(C)]
-struct RunHeader {
-    count: U32,
-    /// A socket's number, 0 for the daemon, or [`CANCELLED`]. It falls on a multiple of 8.
-    owner: U64,
-    first: U64,
-    charge: U32,
-    /// Where the last message's header is.
-    last_at: U32,
-    slot: U16,
-    port: U16,
-    urgent: u8,
-    report: u8,
-    spare: [u8; 2],
-}
-
-const RUN_HEADER: usize = size_of::<RunHeader>();
-
-/// Whose messages a run holds.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Origin {
-    /// The socket's number, or 0 for the daemon's own answers.
-    pub socket: u64,
-    /// The socket's slot for this peer.
-    pub slot: u16,
-    /// The destination port.
-    pub port: u16,
-    /// Whether the socket wants to hear of messages that find no socket.
-    pub report: bool,
-}
-
-/// A committed run.
-#[derive(Clone, Copy, Debug)]
-pub struct Run<'a> {
-    header: &'a RunHeader,
-    /// The messages, in wire format.
-    pub frames: &'a [u8],
-    /// The position of the run after it.
-    pub next: u32,
-}
-
-impl<'a> Run<'a> {
-    /// Whose it is. `None` once it is cancelled.
-    #[inline]
-    pub fn origin(&self) -> Option<Origin> {
-        let RunHeader { owner, slot, port, report, .. } = *self.header;
-        let origin =
-            Origin { socket: owner.get(), slot: slot.get(), port: port.get(), report: report != 0 };
-        (owner != CANCELLED).then_some(origin)
-    }
-
-    /// How many messages it has.
-    #[inline]
-    pub fn count(&self) -> u64 {
-        self.header.count.get().into()
-    }
-
-    /// The first sequence.
-    #[inline]
-    pub fn first(&self) -> u64 {
-        self.header.first.get()
-    }
-
-    /// The last sequence.
-    #[inline]
-    pub fn last(&self) -> u64 {
-        self.first().wrapping_add(self.count()).wrapping_sub(1)
-    }
-
-    /// What it counts for against its socket's buffer.
-    #[inline]
-    pub fn charge(&self) -> u64 {
-        self.header.charge.get().into()
-    }
-
-    /// Whether it was stamped for an earlier link too.
-    #[inline]
-    pub fn is_repeat(&self) -> bool {
-        Header::peek(self.frames).is_some_and(|header| header.has(flag::RETRANSMITTED))
-    }
-
-    /// Whether its sender is running out of credit.
-    #[inline]
-    pub fn is_urgent(&self) -> bool {
-        self.header.urgent != 0
-    }
-
-    /// Each message's header and payload.
-    #[inline]
-    pub fn messages(&self) -> impl Iterator<Item = (&'a Header, &'a [u8])> + use<'a> {
-        let mut rest = self.frames;
-        std::iter::from_fn(move || {
-            let header = Header::peek(rest)?;
-            let (payload, after) = rest[HEADER_LEN..].split_at_checked(header.len.get() as usize)?;
-            rest = after;
-            Some((header, payload))
-        })
-    }
-
-    fn is_sound(&self) -> bool {
-        let (mut at, mut last_at, mut count, mut charge) = (0, 0, 0, 0);
-        for (header, payload) in self.messages() {
-            if header.check().is_err() || header.sequence != self.first().wrapping_add(count) {
-                return false;
-            }
-            (last_at, at) = (at, at + HEADER_LEN + payload.len());
-            (count, charge) = (count + 1, charge + shm::charge(payload.len()));
-        }
-        let found = (at, last_at as u32, count, charge);
-        count > 0
-            && found == (self.frames.len(), self.header.last_at.get(), self.count(), self.charge())
-    }
 }
 
 #[inline]
