@@ -51,7 +51,9 @@ def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def machine() -> str:
     found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     model = found[1] if found else platform.machine()
-    return f"{os.cpu_count()} cores of {model}, Linux {platform.release().split('-')[0]}"
+    linux = platform.release().split("-")[0]
+    control = Path("/proc/sys/net/ipv4/tcp_congestion_control").read_text().strip()
+    return f"{os.cpu_count()} cores of {model}, Linux {linux}, TCP with `{control}`"
 
 
 def axes(results: Results) -> tuple[list[str], list[str]]:

@@ -65,7 +65,8 @@ def compare(seconds: float, rounds: int) -> Results:
 
 def shapes(seconds: float, rounds: int) -> Results:
     """Many peers, many sockets, and latency under load."""
-    stream = partial(api, 4 * seconds, "stream", "--spawn")
+    # A thousand connections take a second or two to grow their queues.
+    stream = partial(api, 10 * seconds, "stream", "--spawn")
     p99 = partial(api, 2 * seconds, figure="p99_us")
     rates = {
         "one connection": stream,
