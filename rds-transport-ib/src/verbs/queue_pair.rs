@@ -6,6 +6,7 @@ use std::ptr;
 use std::rc::Rc;
 use std::slice;
 
+use rds_proto::TransportKind;
 use rds_proto::wire::HEADER_LEN;
 use rds_rdma_sys::verbs::*;
 
@@ -36,6 +37,7 @@ pub struct QueuePair {
     send_tail: u32,
     sends_in_use: u32,
     unsignalled: u32,
+    signal_period: u32,
     sends: Vec<ibv_send_wr>,
     send_buffers: Vec<ibv_sge>,
     posted: Vec<bool>,
@@ -79,6 +81,10 @@ impl QueuePair {
         };
         let [most, less, none] = INLINE_SIZES;
         let inline = create(most).or_else(|_| create(less)).or_else(|_| create(none))?;
+        // One completion frees every slot before it, so a few for each lap of the ring are enough.
+        // But soft-iWARP lends an unsignalled buffer to TCP, which may read it after that completion.
+        let iwarp = pool.domain.context.kind == Some(TransportKind::Iwarp);
+        let signal_period = if iwarp { 1 } else { (depths.send / 4).max(1) };
         let (send, recv) = (depths.send as usize, depths.recv as usize);
         let mut queue_pair = Self {
             // SAFETY: the id is live.
@@ -89,6 +95,7 @@ impl QueuePair {
             send_tail: 0,
             sends_in_use: 0,
             unsignalled: 0,
+            signal_period,
             sends: Vec::with_capacity(send),
             send_buffers: Vec::with_capacity(send),
             posted: vec![false; recv],
@@ -154,8 +161,7 @@ impl QueuePair {
         assert!(len <= self.pool.memory.slot_len);
         let length = self.with_faults(len) as u32;
         let (slot, address) = self.next_send();
-        // One completion frees every slot before it, so a few for each lap of the ring are enough.
-        self.unsignalled = (self.unsignalled + 1) % (self.depths.send / 4).max(1);
+        self.unsignalled = (self.unsignalled + 1) % self.signal_period;
         let flag = |flag, wanted: bool| if wanted { flag } else { 0 };
         self.sends_in_use += 1;
         self.send_buffers.push(ibv_sge { addr: address as u64, length, lkey: self.pool.key() });

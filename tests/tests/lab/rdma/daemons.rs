@@ -48,6 +48,8 @@ fn one_pair(device: Device) {
     case("new depths", || operation::new_depths(&a, &b));
     if device == RXE {
         case("depths beyond the device", || operation::beyond_the_device(&a, &b));
+    } else {
+        case("a long wire", || long_wire(&a, &b));
     }
     case("simultaneous connects", || simultaneous(&mut a, &mut b));
     case("a silent peer", || heartbeat(&a, &mut b));
@@ -77,6 +79,22 @@ fn sizes(a: &Node, b: &Node) {
             assert!(buffer[..len] == message(len));
         }
     }
+}
+
+/// The send ring goes round many times while its first packets are still on their way.
+fn long_wire(a: &Node, b: &Node) {
+    a.expect(Reconfigured, || a.set(&["rdma.send_depth=8"]));
+    let (from, to, sent) = (roomy(a), roomy(b), message(MAX_MESSAGE));
+    a.link(v4(2), 0);
+    let drops = b.drops(IwFragHeaderMismatch) + b.drops(IwHeaderCorrupted);
+    sh("tc qdisc add dev lo root netem delay 20ms");
+    from.send_to(&sent, to.local_addr().unwrap()).unwrap();
+    let whole = to.recv_with(|bytes, _| bytes == sent);
+    sh("tc qdisc del dev lo root");
+    assert!(whole.unwrap(), "the message changed on its way");
+    assert_eq!(b.drops(IwFragHeaderMismatch) + b.drops(IwHeaderCorrupted), drops);
+    a.expect(Reconfigured, || a.set(&["rdma.send_depth=64"]));
+    a.link(v4(2), 0);
 }
 
 fn listed(device: Device, a: &Node) {
