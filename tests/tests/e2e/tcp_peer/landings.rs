@@ -81,6 +81,8 @@ fn a_message_goes_to_the_socket_that_has_the_port_when_it_ends() {
     let (mut scene, mut peer) = Scene::with_rdsd();
     let rest = scene.begin(&mut peer, 1);
     scene.socket = scene.daemon.bind(0);
+    // A child that another test is starting may hold the descriptor for a moment.
+    wait_until("the close", || report(&scene.daemon).sockets.len() == 1);
     scene.socket = scene.daemon.bind(SOCKET);
     peer.stream.write_all(&rest).unwrap();
     scene.expect_long(1);
