@@ -452,8 +452,8 @@ mod tests {
                 for record in ring.adjacent(head, tail).take(3).chain(peeked) {
                     let offset = record.body.addr().get() - base.addr().get();
                     assert!(offset + record.size() <= words * 8);
-                    found += 1;
                 }
+                found += usize::from(peeked.is_some());
             }
             assert!(found > 100);
         });
