@@ -4,6 +4,8 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumIter, EnumString, IntoStaticStr};
 
+use crate::DropReason;
+
 /// What identifies a connection. All sockets share it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ConnKey {
@@ -67,5 +69,28 @@ impl TransportKind {
     /// Whether it runs on verbs.
     pub fn is_rdma(self) -> bool {
         matches!(self, Self::Ib | Self::Iwarp)
+    }
+
+    /// Whether each type of service has a connection of its own. Otherwise all share lane 0.
+    pub fn has_lanes(self) -> bool {
+        self.is_rdma()
+    }
+
+    /// Whether an address that this serves will do for a socket that `asked` for a transport.
+    /// Linux has one transport for all RDMA, and runs any of them over loopback.
+    pub fn satisfies(self, asked: Self) -> bool {
+        self == asked
+            || asked == Self::Loop
+            || (self.is_rdma() && asked.is_rdma())
+            || (self == Self::Loop && asked == Self::Tcp)
+    }
+
+    /// The reason for dropping a link whose header cannot be followed.
+    pub fn bad_header_reason(self) -> DropReason {
+        match self {
+            Self::Ib => DropReason::IbHeaderCorrupted,
+            Self::Iwarp => DropReason::IwHeaderCorrupted,
+            Self::Tcp | Self::Loop => DropReason::TcpBadFrame,
+        }
     }
 }

@@ -1,13 +1,17 @@
 //! The RDS protocol with no I/O, clock, randomness or payload storage.
 //!
 //! [`wire`] has the formats, [`transport`] the interface that carries them, and [`connection`] the
-//! state machine that makes them reliable.
+//! state machine that makes them reliable. [`cursor`], [`congestion`] and [`ports`] have the rules
+//! for what the driver stores: its log, the congestion maps and the ports.
 
 #![forbid(unsafe_code)]
 
 pub mod cm;
+pub mod congestion;
 pub mod connection;
+pub mod cursor;
 mod key;
+pub mod ports;
 mod reason;
 mod time;
 pub mod transport;

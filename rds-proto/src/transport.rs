@@ -131,6 +131,16 @@ pub struct RdmaInfo {
     pub limited_by: Option<String>,
 }
 
+/// What a transport can do beyond the basics. The default is nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Capabilities {
+    /// [`Transport::lend`] saves a copy.
+    pub zero_copy: bool,
+    /// [`Transport::read`] finds new bytes even if [`Transport::poll`] has not been called.
+    pub busy_poll: bool,
+}
+
 /// Carries streams of frames: a header, its whole payload, the next header.
 ///
 /// Reads and writes may stop at any byte. Nothing blocks. Fragments, checksums and credits are
@@ -140,6 +150,11 @@ pub struct RdmaInfo {
 /// [`prepare_to_sleep`](Self::prepare_to_sleep), and waits for
 /// [`descriptor`](Self::descriptor) to be readable or the deadline to pass.
 pub trait Transport {
+    /// What it can do. The same for the transport's whole life.
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::default()
+    }
+
     /// Starts taking links on `local`, and goes on doing so if its device leaves and returns.
     fn listen(&mut self, local: IpAddr) -> Result<(), ListenError>;
 
@@ -155,8 +170,8 @@ pub trait Transport {
     /// Takes as many bytes as there is room for. After a short count comes [`Event::Writable`].
     fn write(&mut self, link: LinkId, bytes: &[IoSlice<'_>]) -> Result<usize, Failure>;
 
-    /// Like [`write`](Self::write), but the link may keep the pages instead of a copy. The peer then
-    /// reads whatever they hold by that time, even after the link is closed.
+    /// A zero-copy send: like [`write`](Self::write), but the link may keep the pages instead of a
+    /// copy. The peer then reads whatever they hold by that time, even after the link is closed.
     fn lend(&mut self, link: LinkId, bytes: &[IoSlice<'_>]) -> Result<usize, Failure> {
         self.write(link, bytes)
     }

@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use crate::{DropReason, Failure, Time};
 
-/// One drop, or a run of attempts that failed alike.
+/// One drop, or a sequence of attempts that failed alike.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
     /// The cause.
     pub failure: Failure,
-    /// When, for the first of a run.
+    /// When, for the first of several.
     pub at: Time,
     /// Whether the connection was up.
     pub was_up: bool,

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::timers::Timer;
-use super::{Action, Connection, Link, Peer, Proof, Role, Session};
+use super::{Action, Connection, Link, Peer, PingAck, Role, Session};
 use crate::transport::{Greeting, LinkId};
 use crate::{DropReason, Failure, Time, TransportKind};
 
@@ -15,7 +15,8 @@ const STALE_ATTEMPT: Duration = Duration::from_secs(2);
 const HEAD_START: Duration = Duration::from_millis(50);
 /// A link that lasts this long ends the backoff, even if it carried nothing.
 const STABLE: Duration = Duration::from_secs(1);
-/// A kernel does not promise bytes on every path, so a known one is assumed after this long.
+/// A kernel may send nothing on a new link. If the peer was a kernel before, a link that stays
+/// silent this long is taken to be from one.
 const SILENT_KERNEL: Duration = Duration::from_millis(500);
 /// A kernel has at most eight paths. The rest is room for links on their way in and out.
 const MAX_LINKS: usize = 24;
@@ -59,7 +60,7 @@ impl Connection {
         for link in self.links.clone() {
             self.retire(link.id, orderly, now);
         }
-        self.timers.stop(Timer::CallBack);
+        self.timers.stop(Timer::DialBack);
         if deliberate {
             self.backoff = 0;
         }
@@ -89,14 +90,14 @@ impl Connection {
             self.retire(link.id, true, now);
         }
         self.timers.stop(Timer::Redial);
-        self.timers.stop(Timer::CallBack);
+        self.timers.stop(Timer::DialBack);
         self.stopped = true;
     }
 
     pub(super) fn dial(&mut self, now: Time) {
         self.timers.stop(Timer::Redial);
         let busy = |link: &Link| link.role != Role::Extra;
-        let pending = self.actions.contains(&Action::Dial) || self.timers.is_set(Timer::CallBack);
+        let pending = self.actions.contains(&Action::Dial) || self.timers.is_set(Timer::DialBack);
         // A kernel refuses a new link while it has the old one, so that must end first.
         if !(self.stopped || self.suspended || pending || self.links.iter().any(busy)) {
             self.attempts = if self.history.down_since().is_some() { self.attempts + 1 } else { 1 };
@@ -107,12 +108,13 @@ impl Connection {
 
     /// The answer to [`Action::Dial`].
     pub fn handle_dialled(&mut self, result: Result<LinkId, Failure>, now: Time) {
-        let knocks = self.transport == TransportKind::Tcp && !self.key.is_lower();
-        let scouts = self.session.is_some() && self.is_kernel_over_tcp();
+        let asks_to_be_dialled = self.transport == TransportKind::Tcp && !self.key.is_lower();
+        let role = if asks_to_be_dialled { Role::DialBackRequest } else { Role::Opening };
+        let is_probe_link = self.session.is_some() && self.is_kernel_over_tcp();
         match result {
-            Ok(id) if scouts => self.add(id, Role::Extra, true, now),
-            Err(_) if scouts => {}
-            Ok(id) => self.add(id, if knocks { Role::Knock } else { Role::Opening }, true, now),
+            Ok(id) if is_probe_link => self.add(id, Role::Extra, true, now),
+            Err(_) if is_probe_link => {}
+            Ok(id) => self.add(id, role, true, now),
             Err(failure) => self.attempt_failed(failure, now),
         }
     }
@@ -131,15 +133,15 @@ impl Connection {
             };
             self.retire(oldest, false, now);
         }
-        let knock = self.key.is_lower();
-        self.add(id, if knock { Role::Extra } else { Role::Opening }, false, now);
+        let is_dial_back_request = self.key.is_lower();
+        self.add(id, if is_dial_back_request { Role::Extra } else { Role::Opening }, false, now);
         self.actions.push_back(Action::Accept(id));
         if self.stopped {
             self.retire(id, false, now);
         } else if let Some(session) = &mut self.session {
             // The peer may have lost a link that still looks fine here. Writing to it will tell.
             session.owe_ping = true;
-        } else if knock {
+        } else if is_dial_back_request {
             let soonest = self.dialled_at.map(|last| last + self.settings.min_delay);
             match soonest.filter(|&soonest| soonest > now) {
                 Some(soonest) => self.timers.set_by(Timer::Redial, soonest),
@@ -178,10 +180,10 @@ impl Connection {
     pub fn handle_established(&mut self, id: LinkId, greeting: Greeting, now: Time) {
         let Some(index) = self.index(id) else { return };
         match (self.links[index].role, greeting) {
-            (Role::Knock, _) => {
+            (Role::DialBackRequest, _) => {
                 self.retire(id, false, now);
                 if self.session.is_none() {
-                    self.timers.set(Timer::CallBack, now + self.settings.attempt_timeout);
+                    self.timers.set(Timer::DialBack, now + self.settings.attempt_timeout);
                 }
             }
             (Role::Opening, Greeting::Kernel { ack }) => {
@@ -217,24 +219,25 @@ impl Connection {
         if link.role == Role::Primary {
             self.go_down(failure, now);
             self.retire(id, false, now);
-            let heir = |link: &&Link| link.role == Role::Extra && link.expected.is_some();
-            match self.links.iter().find(heir).filter(|_| !self.key.is_lower()).copied() {
-                Some(heir) => {
-                    self.actions.push_back(Action::Greet(heir.id, self.hello()));
-                    self.come_up(heir.id, heir.expected.unwrap_or(0), now);
+            let successor = |link: &&Link| link.role == Role::Extra && link.expected.is_some();
+            match self.links.iter().find(successor).filter(|_| !self.key.is_lower()).copied() {
+                Some(successor) => {
+                    self.actions.push_back(Action::Greet(successor.id, self.hello()));
+                    self.come_up(successor.id, successor.expected.unwrap_or(0), now);
                 }
                 None => self.retry(now),
             }
             return;
         }
-        if link.is_scout() && failure.reason == DropReason::TcpStateClose {
-            self.scout_refused(now);
+        if link.is_probe_link() && failure.reason == DropReason::TcpStateClose {
+            self.probe_link_refused(now);
         } else if link.role == Role::Extra && !link.dialled && link.expected.is_none() {
-            // A kernel knocks for path 0, so the link that it has may be another.
+            // A kernel asks to be dialled back when it lacks path 0, so the link that it has may be
+            // another path.
             self.open_other_paths();
         }
         self.retire(id, false, now);
-        let attempt = matches!(link.role, Role::Opening | Role::Knock | Role::Greeting);
+        let attempt = matches!(link.role, Role::Opening | Role::DialBackRequest | Role::Greeting);
         // Anyone can connect and close, which says nothing about the connection.
         let stray = self.transport == TransportKind::Tcp && !link.dialled;
         if self.session.is_none() && (attempt && !stray || garbage) {
@@ -260,7 +263,7 @@ impl Connection {
                 self.timers.set_by(Timer::Links, end);
             } else if self.is_silent_kernel(&link) {
                 self.come_up(link.id, self.durable.next_rx, now);
-                // Its first frame, if it ever sends one, may yet show an rdsd.
+                // The first frame is still checked, in case the peer is an rdsd after all.
                 self.links.iter_mut().filter(|l| l.id == link.id).for_each(|l| l.expected = None);
             } else {
                 let waited = (now - link.since).as_secs_f64();
@@ -273,7 +276,7 @@ impl Connection {
         }
     }
 
-    pub(super) fn call_back_missed(&mut self, now: Time) {
+    pub(super) fn dial_back_missed(&mut self, now: Time) {
         let detail = "the peer, which has the lower address, did not connect back";
         self.attempt_failed(DropReason::ReconnectTimeout.with(detail), now);
     }
@@ -288,11 +291,13 @@ impl Connection {
             _ if self.is_silent_kernel(link) => SILENT_KERNEL,
             // Linux repeats a SYN after one second and then after two more, by which time a
             // new attempt would have found that the path is back.
-            Role::Opening | Role::Knock if link.dialled && self.transport == TransportKind::Tcp => {
+            Role::Opening | Role::DialBackRequest
+                if link.dialled && self.transport == TransportKind::Tcp =>
+            {
                 self.settings.attempt_timeout / 2
             }
-            Role::Opening | Role::Knock | Role::Greeting => self.settings.attempt_timeout,
-            // A path need not speak, and is closed with the rest.
+            Role::Opening | Role::DialBackRequest | Role::Greeting => self.settings.attempt_timeout,
+            // A kernel's other path may stay silent. It is closed when the paths are merged.
             Role::Extra if link.dialled && self.paths.are_mixed() => return None,
             Role::Extra if link.expected.is_none() && (self.key.is_lower() || link.dialled) => {
                 self.settings.attempt_timeout
@@ -310,7 +315,7 @@ impl Connection {
             dialled,
             since: now,
             expected: None,
-            newcomer: None,
+            unconfirmed_generation: None,
             garbled: false,
         });
         self.assign(self.links.len() - 1, role, now);
@@ -323,15 +328,16 @@ impl Connection {
         }
     }
 
-    /// Gives a link up, keeping whatever a kernel may think that it has delivered through it.
+    /// Gives a link up, and first reads what a kernel sent on it: a kernel does not send again what
+    /// TCP has acknowledged.
     pub(super) fn retire(&mut self, id: LinkId, orderly: bool, now: Time) {
         let Some(index) = self.index(id) else { return };
         let link = self.links[index];
         // A kernel may have sent on a link that has not been reported as established yet.
         let unheard = link.role == Role::Opening && self.durable.peer == Peer::Rdsd;
-        let unopened = link.role == Role::Knock || (link.dialled && unheard);
-        let resent =
-            link.newcomer.is_some() || (self.durable.peer == Peer::Rdsd && link.expected.is_some());
+        let unopened = link.role == Role::DialBackRequest || (link.dialled && unheard);
+        let resent = link.unconfirmed_generation.is_some()
+            || (self.durable.peer == Peer::Rdsd && link.expected.is_some());
         if link.role == Role::Closing {
             return;
         }
@@ -354,10 +360,10 @@ impl Connection {
         let rdsd = self.durable.peer == Peer::Rdsd;
         self.session = Some(Session {
             link: id,
-            heard: now,
-            spoke: now,
-            asked: None,
-            armed: rdsd,
+            last_received: now,
+            last_sent: now,
+            silence_pinged_at: None,
+            answers_heartbeats: rdsd,
             ping_sent: None,
             timed: None,
             owe_ping: !rdsd,
@@ -369,14 +375,14 @@ impl Connection {
             unacknowledged_bytes: 0,
             written: 0,
             stale_below: self.durable.next_tx,
-            useful: false,
-            held: false,
-            proof: Proof::default(),
+            made_progress: false,
+            writes_held: false,
+            ping_ack: PingAck::default(),
         });
         self.wanted = true;
         self.connected_at = Some(now);
         self.timers.stop(Timer::Redial);
-        self.timers.stop(Timer::CallBack);
+        self.timers.stop(Timer::DialBack);
         self.timers.set(Timer::Heartbeat, now + self.settings.heartbeat_interval);
         self.watch_paths(now);
         let after = self.history.recover(now);
@@ -386,13 +392,14 @@ impl Connection {
         }
     }
 
-    /// The only way down, and it takes a cause. The link is the caller's to retire.
+    /// Ends the session and records the cause. Every drop goes through here. The caller retires the
+    /// link.
     pub(super) fn go_down(&mut self, failure: Failure, now: Time) {
         let Some(session) = self.session.take() else { return };
-        if session.useful || self.connected_at.is_some_and(|since| now - since >= STABLE) {
+        if session.made_progress || self.connected_at.is_some_and(|since| now - since >= STABLE) {
             self.backoff = 0;
         }
-        for timer in [Timer::Ack, Timer::Barrier, Timer::Measure, Timer::Heartbeat] {
+        for timer in [Timer::Ack, Timer::PingAck, Timer::Measure, Timer::Heartbeat] {
             self.timers.stop(timer);
         }
         (self.attempts, self.paused) = (0, false);
@@ -408,7 +415,7 @@ impl Connection {
     fn attempt_failed(&mut self, failure: Failure, now: Time) {
         self.report(failure, false, now);
         if self.wanted && !self.stopped {
-            // The time that an attempt hung has been waited already.
+            // An attempt that hung for longer than the delay has waited long enough already.
             let delay = self.next_delay();
             let start = self.dialled_at.filter(|&start| now - start >= delay).unwrap_or(now);
             self.timers.set(Timer::Redial, (start + delay).max(now + self.settings.min_delay));
@@ -425,9 +432,10 @@ impl Connection {
         self.resume(now);
     }
 
-    /// After a link has gone: makes sure that something is still going to happen.
+    /// After a link has gone: schedules a redial, or has an unwanted connection discarded, unless
+    /// it is up or an attempt is due.
     pub(super) fn resume(&mut self, now: Time) {
-        let waiting = self.timers.is_set(Timer::Redial) || self.timers.is_set(Timer::CallBack);
+        let waiting = self.timers.is_set(Timer::Redial) || self.timers.is_set(Timer::DialBack);
         if self.session.is_some() || self.stopped || waiting || self.actions.contains(&Action::Dial)
         {
             return;

@@ -3,8 +3,9 @@
 mod history;
 mod lanes;
 mod lifecycle;
+mod notices;
 mod paths;
-mod proof;
+mod ping_ack;
 mod receive;
 mod timers;
 mod transmit;
@@ -13,9 +14,10 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 pub use history::{Entry, History};
+pub use notices::Undelivered;
 use paths::Paths;
-pub use proof::Flight;
-use proof::Proof;
+pub use ping_ack::Flight;
+use ping_ack::PingAck;
 pub use receive::Verdict;
 use timers::{Timer, Timers};
 pub use transmit::Stamp;
@@ -123,7 +125,7 @@ pub enum Action {
         /// Whether a working connection dropped, rather than an attempt failing.
         was_up: bool,
     },
-    /// Nothing ever came of this connection: discard it.
+    /// The connection was never up and has no messages: discard it.
     Forget,
 }
 
@@ -142,13 +144,15 @@ pub enum State {
 enum Role {
     /// Dialled or accepted, and not yet established.
     Opening,
-    /// Dialled by the higher address over TCP, only to make the lower one dial.
-    Knock,
+    /// Dialled by the higher address over TCP and closed at once, to ask the lower one to dial
+    /// back. Only links from the lower address last.
+    DialBackRequest,
     /// Established, and waiting for a first frame to show who is there.
     Greeting,
     /// It carries the connection.
     Primary,
-    /// Only read: another path of a kernel, a scout, or a knock from the higher address.
+    /// Only read: another path of a kernel, a probe link, or a dial-back request from the higher
+    /// address.
     Extra,
     /// Half-closed, and read until it ends.
     Draining,
@@ -165,15 +169,17 @@ struct Link {
     since: Time,
     /// The next sequence expected on it, once a frame has shown who is there.
     expected: Option<u64>,
-    /// The unfamiliar generation that its greeting named, until a second frame bears that out.
-    newcomer: Option<u32>,
-    /// It sent something that cannot be parsed, which is still there when it is finished.
+    /// The new generation that its greeting named, until a second frame confirms that.
+    unconfirmed_generation: Option<u32>,
+    /// It sent bytes that cannot be parsed. Its last read finds them again, and must not report
+    /// them twice.
     garbled: bool,
 }
 
 impl Link {
-    /// Dialled beside the primary link, to see what a kernel makes of it.
-    fn is_scout(&self) -> bool {
+    /// A probe link is dialled beside the primary one. Whether a kernel takes or refuses it shows
+    /// that it is alive, and whether it has more paths.
+    fn is_probe_link(&self) -> bool {
         self.dialled && self.role == Role::Extra
     }
 }
@@ -182,15 +188,16 @@ impl Link {
 #[derive(Clone, Debug)]
 struct Session {
     link: LinkId,
-    heard: Time,
-    spoke: Time,
-    /// When the present silence was first questioned.
-    asked: Option<Time>,
-    /// The peer answers heartbeats, so its silence means something.
-    armed: bool,
+    last_received: Time,
+    last_sent: Time,
+    /// When the first heartbeat went out since the peer was last heard.
+    silence_pinged_at: Option<Time>,
+    /// The peer answers heartbeats, so a long silence means that it is gone.
+    answers_heartbeats: bool,
     ping_sent: Option<Time>,
     /// When a heartbeat's answer last gave the round trip.
     timed: Option<Time>,
+    /// The frames that [`Connection::poll_control`] has yet to give.
     owe_ping: bool,
     owe_pong: bool,
     owe_ack: bool,
@@ -203,10 +210,10 @@ struct Session {
     /// Sequences below this were given out before the link came up.
     stale_below: u64,
     /// Something new was delivered or acknowledged.
-    useful: bool,
-    /// Nothing more is written, so that all that was can be proven.
-    held: bool,
-    proof: Proof,
+    made_progress: bool,
+    /// Writing is suspended until a ping has acknowledged all that was written.
+    writes_held: bool,
+    ping_ack: PingAck,
 }
 
 /// The state machine of one (local address, peer address, ToS).
@@ -299,7 +306,7 @@ impl Connection {
     pub fn reconfigure(&mut self, settings: Settings, now: Time) {
         self.settings = settings;
         if let Some(session) = &mut self.session {
-            (session.heard, session.asked) = (now, None);
+            (session.last_received, session.silence_pinged_at) = (now, None);
             self.timers.set(Timer::Heartbeat, now);
         }
         if self.timers.is_set(Timer::Redial) {
@@ -326,11 +333,12 @@ impl Connection {
 
     /// Whether it carries messages.
     pub fn state(&self) -> State {
-        let opening =
-            |link: &Link| matches!(link.role, Role::Opening | Role::Knock | Role::Greeting);
+        let opening = |link: &Link| {
+            matches!(link.role, Role::Opening | Role::DialBackRequest | Role::Greeting)
+        };
         if self.session.is_some() || self.transport == TransportKind::Loop {
             State::Up
-        } else if self.links.iter().any(opening) || self.timers.is_set(Timer::CallBack) {
+        } else if self.links.iter().any(opening) || self.timers.is_set(Timer::DialBack) {
             State::Connecting
         } else {
             State::Down

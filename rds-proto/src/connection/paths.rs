@@ -1,10 +1,10 @@
 //! Bringing a kernel down to one TCP path.
 //!
-//! A kernel that knew another kernel at this address still counts on eight paths, each with its
-//! own queue and sequences. Told at once that there is one, it would never send what waits on the
-//! other seven. So a kernel that has not probed hears no number at first, which a new kernel takes
-//! to mean one. If more paths show up, they are read for a while, then told, and then all closed
-//! at a moment when nothing is in doubt. Only path 0 comes back.
+//! A kernel that knew another kernel at this address still counts on eight paths, each with its own
+//! queue and sequences. Told at once that there is one, it would never send what waits on the other
+//! seven. So a kernel that has not probed is offered no path count at first, which a new kernel
+//! takes to mean one. If more paths show up, they are read for a while, then told, and then all
+//! closed once all that was written is acknowledged. Only path 0 comes back.
 
 use std::time::Duration;
 
@@ -15,10 +15,10 @@ use crate::{DropReason, Time, TransportKind};
 
 const KERNEL_PATHS: usize = 8;
 /// How long another path may take to show up. Linux redials each within a second.
-const GATHER: Duration = Duration::from_secs(2);
+const PATH_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long the other paths get to empty, once new messages take path 0.
-const EMPTY: Duration = Duration::from_secs(1);
-/// How often to look whether everything written is proven.
+const PATH_DRAIN: Duration = Duration::from_secs(1);
+/// How often to look whether a ping has acknowledged everything written.
 const RECHECK: Duration = Duration::from_millis(10);
 
 /// What is known of a kernel's paths. Each step but the first two ends at [`Timer::Paths`].
@@ -34,7 +34,7 @@ pub(super) enum Paths {
     Many,
     /// There are others, and the kernel is being told that there is one.
     Offered,
-    /// Waiting for proof of everything written, to close them all.
+    /// Waiting for a ping to acknowledge everything written, to close them all.
     Closing,
 }
 
@@ -59,17 +59,17 @@ impl Connection {
         Extensions { paths, ..Extensions::default() }
     }
 
-    /// The offer as an answer that nobody asked for, which a kernel reads even with pings off.
+    /// The offer in an unsolicited answer to a probe, which a kernel reads even with pings off.
     pub(super) fn unasked_offer(&mut self) -> Header {
         let (sequence, extensions) = (self.own_sequence().into(), self.path_offer().encode());
         Header { sequence, extensions, ..Header::new(PING_PORT, PROBE_PORT, 0) }
     }
 
-    /// A link has come up.
+    /// A link has come up: starts to wait for other paths, if the peer may have some.
     pub(super) fn watch_paths(&mut self, now: Time) {
         self.paths = Paths::One;
         if self.is_kernel_over_tcp() && !self.durable.single_path {
-            self.step(Paths::Unsure, now + GATHER);
+            self.step(Paths::Unsure, now + PATH_TIMEOUT);
             let is_path = |role, expected: Option<_>| role == Role::Extra && expected.is_some();
             if !self.key.is_lower() && self.links.iter().any(|l| is_path(l.role, l.expected)) {
                 self.another_path(now);
@@ -77,7 +77,8 @@ impl Connection {
         }
     }
 
-    /// Only a kernel that knows of no paths probes.
+    /// The kernel has sent a probe. It does so only while it knows no path count, so it can be told
+    /// one.
     pub(super) fn probed(&mut self) {
         (self.durable.single_path, self.paths) = (true, Paths::One);
     }
@@ -95,14 +96,14 @@ impl Connection {
     /// it does not have.
     pub(super) fn open_other_paths(&mut self) {
         if self.key.is_lower() && matches!(self.paths, Paths::Unsure | Paths::Assumed) {
-            self.scout(KERNEL_PATHS - 1);
+            self.dial_probe_links(KERNEL_PATHS - 1);
         }
     }
 
-    /// Dials links beside the primary one, which are only ever read.
-    pub(super) fn scout(&mut self, count: usize) {
-        let scouting = self.links.iter().any(|link| link.is_scout());
-        if self.session.is_some() && !scouting && !self.actions.contains(&Action::Dial) {
+    /// Dials probe links: links beside the primary one, which are only ever read.
+    pub(super) fn dial_probe_links(&mut self, count: usize) {
+        let probing = self.links.iter().any(|link| link.is_probe_link());
+        if self.session.is_some() && !probing && !self.actions.contains(&Action::Dial) {
             self.actions.extend(std::iter::repeat_n(Action::Dial, count));
         }
     }
@@ -111,7 +112,7 @@ impl Connection {
     pub(super) fn another_path(&mut self, now: Time) {
         if !matches!(self.paths, Paths::Offered | Paths::Closing) {
             self.durable.single_path = false;
-            self.step(Paths::Many, now + GATHER);
+            self.step(Paths::Many, now + PATH_TIMEOUT);
         }
     }
 
@@ -123,14 +124,14 @@ impl Connection {
             // The next link may be another path, with other counts in both directions.
             (self.durable.synchronised, self.durable.next_rx) = (false, 0);
         }
-        // A scout may hold the slot that the next link needs.
-        for link in self.links.clone().into_iter().filter(|link| link.is_scout()) {
+        // A probe link may occupy the kernel's path that the next link needs.
+        for link in self.links.clone().into_iter().filter(|link| link.is_probe_link()) {
             self.retire(link.id, true, now);
         }
     }
 
     pub(super) fn advance_paths(&mut self, now: Time) {
-        let proven = self.acknowledged + 1 >= self.transmitted;
+        let all_acknowledged = self.acknowledged + 1 >= self.transmitted;
         let Some(session) = &mut self.session else { return };
         match self.paths {
             Paths::One | Paths::Assumed => {}
@@ -141,18 +142,18 @@ impl Connection {
             }
             Paths::Many => {
                 session.owe_pong = true;
-                self.step(Paths::Offered, now + EMPTY);
+                self.step(Paths::Offered, now + PATH_DRAIN);
             }
             Paths::Offered if session.owe_pong || self.paused => {
-                self.step(Paths::Offered, now + EMPTY)
+                self.step(Paths::Offered, now + PATH_DRAIN)
             }
-            Paths::Closing if proven => {
+            Paths::Closing if all_acknowledged => {
                 let detail = "the kernel's paths are now one";
                 self.reset(DropReason::Reconfigured.with(detail), now);
                 (self.durable.single_path, self.paths) = (true, Paths::One);
             }
             Paths::Offered | Paths::Closing => {
-                session.owe_ping |= !session.held;
+                session.owe_ping |= !session.writes_held;
                 self.step(Paths::Closing, now + RECHECK);
             }
         }

@@ -43,7 +43,7 @@ impl Connection {
         let Some(session) = self.session.as_mut().filter(|s| s.link == link || extra) else {
             return;
         };
-        (session.heard, session.asked) = (now, None);
+        (session.last_received, session.silence_pinged_at) = (now, None);
         if acks && session.ack != session.ack_sent {
             session.unacknowledged_bytes += bytes;
             session.owe_ack |= session.unacknowledged_bytes >= ACK_BYTES;
@@ -83,7 +83,8 @@ impl Connection {
     }
 
     /// Whether a frame has nothing to tell the connection, and is to be delivered just like the one
-    /// `before` it. Of a series of those, only the last needs [`Connection::handle_consumed`].
+    /// `before` it. In a segment of such frames (the fast path), only the last needs
+    /// [`Connection::handle_consumed`].
     #[inline]
     pub fn continues(before: &Header, header: &Header) -> bool {
         (before.flags | header.flags) & !flag::REPORT == 0
@@ -131,11 +132,13 @@ impl Connection {
         if let Some(session) = &mut self.session {
             session.ack = session.ack.max(header.sequence.get());
             session.owe_ack |= acks && header.has(flag::ACK_REQUIRED);
-            session.useful |= header.destination.get() > PROBE_PORT && header.source != PING_PORT;
+            session.made_progress |=
+                header.destination.get() > PROBE_PORT && header.source != PING_PORT;
         }
     }
 
-    /// Acknowledgements of what was never sent are from the peer's memory of another life.
+    /// Takes an acknowledgement. One for a sequence that was never sent refers to state that this
+    /// end has lost, and is ignored.
     #[inline]
     pub(super) fn acknowledge(&mut self, sequence: u64) {
         if sequence == HELLO_SEQUENCE && self.session.is_some() {
@@ -145,7 +148,7 @@ impl Connection {
             self.acknowledged = sequence;
             if let Some(session) = self.session.as_mut().filter(|_| self.durable.peer == Peer::Rdsd)
             {
-                session.useful = true;
+                session.made_progress = true;
             }
         }
     }
@@ -199,7 +202,7 @@ impl Connection {
     #[cold]
     fn first_frame(&mut self, index: usize, header: &Header, now: Time) -> Verdict {
         let link = self.links[index];
-        if let Some(generation) = self.links[index].newcomer.take() {
+        if let Some(generation) = self.links[index].unconfirmed_generation.take() {
             self.adopt_generation(generation, now);
             self.links[index].expected = Some(0);
             return Verdict::Defer;
@@ -238,13 +241,14 @@ impl Connection {
             self.acknowledge(hello.ack.get());
         }
         self.durable.synchronised = true;
-        let familiar = identity.generation == self.durable.peer_generation;
-        self.come_up(id, if familiar { self.durable.next_rx } else { 0 }, now);
-        // A greeting alone may come from an attempt that the peer has forgotten, or be the last
-        // words of a dead daemon. Only one that has heard ours, and stored that, sends more.
-        if let Some(index) = self.index(id).filter(|_| !familiar) {
+        let known_generation = identity.generation == self.durable.peer_generation;
+        self.come_up(id, if known_generation { self.durable.next_rx } else { 0 }, now);
+        // A greeting alone may come from an attempt that the peer has forgotten, or from a daemon
+        // that has died since. A peer sends a second frame only once it has stored our greeting, so
+        // that confirms its generation.
+        if let Some(index) = self.index(id).filter(|_| !known_generation) {
             let link = &mut self.links[index];
-            (link.expected, link.newcomer) = (None, Some(identity.generation));
+            (link.expected, link.unconfirmed_generation) = (None, Some(identity.generation));
         }
         Verdict::Done
     }
@@ -282,14 +286,15 @@ impl Connection {
         }
     }
 
-    /// Sorts a kernel's TCP link. What it sent on links that this one replaces is delivered first.
+    /// Gives a kernel's TCP link its role. What it sent on links that this one replaces is
+    /// delivered first.
     fn kernel_link(&mut self, link: Link, now: Time) -> Verdict {
         let beside = self.session.is_some() && link.role != Role::Primary;
         if beside && self.durable.peer == Peer::Rdsd && link.role != Role::Greeting {
             return Verdict::Abandon;
         }
-        let other_path =
-            beside && (link.is_scout() || link.role == Role::Greeting && self.paths.may_be_many());
+        let other_path = beside
+            && (link.is_probe_link() || link.role == Role::Greeting && self.paths.may_be_many());
         if link.role == Role::Greeting && !other_path {
             self.go_down(DropReason::TcpReplaced.with("the old link still looked alive"), now);
         }
@@ -301,7 +306,7 @@ impl Connection {
         if other_path {
             self.another_path(now);
         }
-        // Each path counts by itself, and which one this is was never said.
+        // Each path has its own sequences, and a kernel never says which path a link is.
         let expected = if other_path || self.paths.are_mixed() { 0 } else { self.durable.next_rx };
         self.links[index].expected = Some(expected);
         match link.role {

@@ -16,14 +16,14 @@ const FROZEN: Duration = Duration::from_millis(500);
 pub(super) enum Timer {
     /// The next attempt.
     Redial,
-    /// A knock was heard, and the lower address should have dialled by now.
-    CallBack,
-    /// Some link has been too long in a passing role.
+    /// The lower address took a dial-back request, and should have dialled by now.
+    DialBack,
+    /// Some link has been opening, greeting or draining for too long.
     Links,
     /// An acknowledgement has waited long enough for a message to ride on.
     Ack,
-    /// Time to ask a kernel for proof of what was written.
-    Barrier,
+    /// Time to ping a kernel, whose answer acknowledges what was written.
+    PingAck,
     /// Time to look at what a kernel's TCP has acknowledged.
     Measure,
     /// The next step in bringing a kernel down to one path.
@@ -73,17 +73,18 @@ impl Connection {
             };
             match (timer, &mut self.session) {
                 (Timer::Redial, _) => self.dial(now),
-                (Timer::CallBack, _) => self.call_back_missed(now),
+                (Timer::DialBack, _) => self.dial_back_missed(now),
                 (Timer::Links, _) => self.expire_links(now),
                 (Timer::Ack, Some(session)) => session.owe_ack |= session.ack != session.ack_sent,
-                (Timer::Barrier, Some(session)) => session.owe_ping = true,
+                (Timer::PingAck, Some(session)) => session.owe_ping = true,
                 (Timer::Measure, Some(session)) => {
                     self.actions.push_back(Action::Measure(session.link))
                 }
                 (Timer::Paths, Some(_)) => self.advance_paths(now),
                 (Timer::Heartbeat, Some(session)) => {
-                    // What froze this end may have frozen the peer too, so it is asked afresh.
-                    session.asked.take_if(|_| now - due >= FROZEN);
+                    // What froze this end may have frozen the peer too, so its time to answer
+                    // starts again.
+                    session.silence_pinged_at.take_if(|_| now - due >= FROZEN);
                     self.heartbeat(now);
                 }
                 (_, None) => {}
@@ -91,11 +92,11 @@ impl Connection {
         }
     }
 
-    /// While the driver does not read, the peer's silence means nothing.
+    /// Says whether the driver has stopped reading. While it has, the heartbeat does not time out.
     pub fn set_paused(&mut self, paused: bool, now: Time) {
         self.paused = paused;
         if let Some(session) = &mut self.session {
-            (session.heard, session.asked) = (now, None);
+            (session.last_received, session.silence_pinged_at) = (now, None);
         }
     }
 
@@ -105,38 +106,44 @@ impl Connection {
         let kernel_over_tcp = self.is_kernel_over_tcp();
         let Some(session) = &mut self.session else { return };
         if self.paused {
-            (session.heard, session.asked) = (now, None);
+            (session.last_received, session.silence_pinged_at) = (now, None);
         }
-        let silence = now - session.heard;
-        // Counted from the question, so that a late question still gets its time.
-        let verdict = session.asked.map(|asked| asked + timeout.saturating_sub(interval));
-        if session.armed && silence >= timeout && verdict.is_some_and(|verdict| now >= verdict) {
+        let silence = now - session.last_received;
+        // Counted from the ping, so that the peer has time to answer one that was sent late.
+        let give_up_at =
+            session.silence_pinged_at.map(|pinged| pinged + timeout.saturating_sub(interval));
+        if session.answers_heartbeats
+            && silence >= timeout
+            && give_up_at.is_some_and(|give_up_at| now >= give_up_at)
+        {
             let detail = format!("nothing received for {:.1} s", silence.as_secs_f64());
             return self.reset(DropReason::HbTimeout.with(detail), now);
         }
         if silence >= interval {
-            session.asked.get_or_insert(now);
+            session.silence_pinged_at.get_or_insert(now);
             session.owe_ping = true;
             if kernel_over_tcp {
                 self.timers.set_by(Timer::Measure, now);
             }
         }
-        // A link that is never silent has a round trip too.
+        // A busy link needs no heartbeat, but gets one now and then to measure its round trip.
         let untimed = session.timed.is_none_or(|at| now - at >= interval * INTERVALS_PER_TIMING);
         session.owe_ping |= untimed && self.durable.peer == Peer::Rdsd;
-        // A peer that is sending a long message, or whose pings are not being read, hears this.
+        // An acknowledgement keeps the peer from timing out while its own pings are stuck behind a
+        // long message, or are not being read.
         let acks = !kernel_over_tcp;
-        session.owe_ack |= acks && now - session.spoke >= interval;
+        session.owe_ack |= acks && now - session.last_sent >= interval;
 
         let after =
             |last: Time| if now - last >= interval { now + interval } else { last + interval };
-        let mut next = after(session.heard);
+        let mut next = after(session.last_received);
         if acks {
-            next = next.min(after(session.spoke));
+            next = next.min(after(session.last_sent));
         }
-        if let Some(asked) = session.asked.filter(|_| session.armed) {
-            next =
-                next.min((asked + timeout.saturating_sub(interval)).max(session.heard + timeout));
+        if let Some(pinged) = session.silence_pinged_at.filter(|_| session.answers_heartbeats) {
+            next = next.min(
+                (pinged + timeout.saturating_sub(interval)).max(session.last_received + timeout),
+            );
         }
         self.timers.set(Timer::Heartbeat, next);
     }

@@ -7,13 +7,15 @@ use super::{Connection, HELLO_SEQUENCE, Peer};
 use crate::Time;
 use crate::wire::{Extensions, Header, Identity, PING_PORT, PROBE_PORT, flag};
 
-/// How long messages to a kernel gather before a ping asks for proof of them.
-const BARRIER_DELAY: Duration = Duration::from_millis(1);
+/// How long after a message to a kernel the ping that acknowledges it follows. Later messages share
+/// that ping.
+const PING_ACK_DELAY: Duration = Duration::from_millis(1);
 
-/// How to finish the headers of a run of consecutive messages, just before writing them.
+/// How to finish the headers of a segment, which is a group of consecutive messages, just before
+/// writing them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Stamp {
-    /// The run was made for an earlier link, so every header needs [`Stamp::refresh`].
+    /// The segment was made for an earlier link, so every header needs [`Stamp::refresh`].
     pub stale: bool,
     /// The peer may have it already.
     pub retransmitted: bool,
@@ -32,7 +34,7 @@ impl Stamp {
         header.flags |= if report && self.reports { flag::REPORT } else { 0 };
     }
 
-    /// For the last header of every run.
+    /// For the last header of every segment.
     #[inline]
     pub fn finish(&self, header: &mut Header) {
         header.ack = self.ack.into();
@@ -51,7 +53,8 @@ impl Connection {
     /// Whether the log may be written to the primary link.
     #[inline]
     pub fn may_write(&self) -> bool {
-        self.session.as_ref().is_some_and(|session| !session.held) && self.durable.synchronised
+        self.session.as_ref().is_some_and(|session| !session.writes_held)
+            && self.durable.synchronised
     }
 
     /// Prepares the messages with sequences `first` to `last` for writing. `urgent` asks for a
@@ -71,13 +74,14 @@ impl Connection {
         };
         if let Some(session) = &mut self.session {
             stamp.stale = first < session.stale_below;
-            session.spoke = now;
+            session.last_sent = now;
             if !acks {
-                self.timers.set_by(Timer::Barrier, if urgent { now } else { now + BARRIER_DELAY });
+                self.timers.set_by(Timer::PingAck, if urgent { now } else { now + PING_ACK_DELAY });
                 self.schedule_measure(now);
             } else if !(rdsd && retransmitted) {
-                // A header that was lent to an earlier link may be read while it changes. Half of
-                // an ack and half of zero is harmless, and halves of two acks are not.
+                // Retransmissions to an rdsd carry no ack. After a zero-copy send, an earlier link
+                // may still read the header while it changes. A torn mix of an ack and zero is only
+                // a smaller ack, but a mix of two acks could be a larger one.
                 stamp.ack = self.take_ack();
             }
         }
@@ -143,7 +147,7 @@ impl Connection {
         if !self.is_kernel_over_tcp() {
             header.ack = self.take_ack().into();
         }
-        self.session.as_mut()?.spoke = now;
+        self.session.as_mut()?.last_sent = now;
         Some(header)
     }
 
@@ -178,7 +182,7 @@ impl Connection {
         }
     }
 
-    /// Resets the sequence that a kernel expects, on RDMA. Its acknowledgement opens the log.
+    /// Resets the sequence that a kernel expects, on RDMA. Messages follow once it is acknowledged.
     pub(super) fn kernel_hello(&self) -> Header {
         let sequence = HELLO_SEQUENCE.into();
         Header { sequence, flags: flag::ACK_REQUIRED, ..Header::new(PROBE_PORT, PING_PORT, 0) }

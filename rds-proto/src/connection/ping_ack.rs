@@ -1,4 +1,4 @@
-//! Learning what a kernel has taken.
+//! Ping acknowledgement: learning from a kernel's answer to a ping which messages it has taken.
 //!
 //! Over TCP a kernel never acknowledges, and it can discard bytes that its TCP has acknowledged.
 //! But its answer to a ping proves that it took everything before the ping, so one follows the
@@ -6,8 +6,9 @@
 //! first ping comes from an unused port: answers are in order, and once that port has its answer
 //! no older one is left. After that there is one ping at a time, from the probe port.
 //!
-//! A kernel with `ping_enable` off gives no proof, and TCP's acknowledgement has to do. If pings
-//! are turned off on a live link, the kernel's refusal of a second link shows that it still runs.
+//! A kernel with `ping_enable` off gives no ping acknowledgement, and TCP's acknowledgement has to
+//! do. If pings are turned off on a live link, the kernel's refusal of a probe link shows that it
+//! still runs.
 
 use std::time::Duration;
 
@@ -17,12 +18,13 @@ use crate::Time;
 use crate::wire::{Header, PING_PORT, PROBE_PORT, flag};
 
 /// How long after a ping has arrived a kernel counts as not answering, if it never has.
-const PATIENCE: Duration = Duration::from_secs(1);
+const PING_TIMEOUT: Duration = Duration::from_secs(1);
 /// The same, for one that has answered before and is more likely just slow.
-const LONG_PATIENCE: Duration = Duration::from_secs(10);
-/// How often TCP is asked while its acknowledgement is what frees messages, and otherwise.
-const OFTEN: Duration = Duration::from_millis(1);
-const SELDOM: Duration = Duration::from_millis(100);
+const LONG_PING_TIMEOUT: Duration = Duration::from_secs(10);
+/// How often TCP is asked while its acknowledgement is what frees messages, and how often
+/// otherwise.
+const MIN_MEASURE_INTERVAL: Duration = Duration::from_millis(1);
+const MAX_MEASURE_INTERVAL: Duration = Duration::from_millis(100);
 
 /// What the peer's TCP has acknowledged on the primary link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,19 +43,21 @@ struct Ping {
     port: u16,
     sent: Time,
     /// When TCP was seen to have delivered it.
-    landed: Option<Time>,
+    delivered: Option<Time>,
 }
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Proof {
+pub(super) struct PingAck {
     awaited: Option<Ping>,
     /// No answer to an earlier ping can still come.
     fenced: bool,
     /// Another ping is due as soon as this one is answered.
     again: bool,
-    flown: u64,
-    /// The silence for which a scout was dialled, by when it was first questioned.
-    scouted: Option<Time>,
+    /// [`Flight::bytes`] at the last measurement.
+    tcp_acknowledged: u64,
+    /// The session's `silence_pinged_at` when a probe link was last dialled, so that each silence
+    /// gets only one.
+    probed_silence: Option<Time>,
 }
 
 impl Connection {
@@ -66,27 +70,30 @@ impl Connection {
         let through = if flight.all { session.written } else { flight.through };
         self.durable.synchronised |= flight.all;
 
-        let proof = &mut session.proof;
-        let advanced = std::mem::replace(&mut proof.flown, flight.bytes) < flight.bytes;
-        if let Some(ping) = proof.awaited.as_mut().filter(|ping| through >= ping.sequence) {
-            let patience = if self.answers_pings == Some(true) { LONG_PATIENCE } else { PATIENCE };
-            if now - *ping.landed.get_or_insert(now) >= patience
+        let ping_ack = &mut session.ping_ack;
+        let advanced =
+            std::mem::replace(&mut ping_ack.tcp_acknowledged, flight.bytes) < flight.bytes;
+        if let Some(ping) = ping_ack.awaited.as_mut().filter(|ping| through >= ping.sequence) {
+            let timeout =
+                if self.answers_pings == Some(true) { LONG_PING_TIMEOUT } else { PING_TIMEOUT };
+            if now - *ping.delivered.get_or_insert(now) >= timeout
                 || self.answers_pings == Some(false)
             {
                 self.answers_pings = Some(false).filter(|_| spoken || self.answers_pings.is_some());
-                proof.fenced = false;
-                proof.awaited = None;
+                ping_ack.fenced = false;
+                ping_ack.awaited = None;
             }
         } else if advanced {
-            // The ping is still behind a backlog, and the backlog is moving.
-            (session.heard, session.asked) = (now, None);
+            // The ping is still behind a backlog. TCP is delivering that, so the peer is alive.
+            (session.last_received, session.silence_pinged_at) = (now, None);
         }
         let grace =
             self.settings.heartbeat_timeout.saturating_sub(self.settings.heartbeat_interval);
-        let ignored = session.asked.filter(|&asked| flight.all && now - asked >= grace / 2);
-        if session.armed && ignored.is_some() && ignored != proof.scouted {
-            proof.scouted = ignored;
-            self.scout(1);
+        let ignored =
+            session.silence_pinged_at.filter(|&pinged| flight.all && now - pinged >= grace / 2);
+        if session.answers_heartbeats && ignored.is_some() && ignored != ping_ack.probed_silence {
+            ping_ack.probed_silence = ignored;
+            self.dial_probe_links(1);
         }
         if self.answers_pings == Some(false) && spoken {
             self.acknowledge(through);
@@ -96,23 +103,29 @@ impl Connection {
 
     /// One queue of work in the kernel both answers pings and refuses links. So if it has refused
     /// a link that came after a ping, it is alive, and is not going to answer.
-    pub(super) fn scout_refused(&mut self, now: Time) {
+    pub(super) fn probe_link_refused(&mut self, now: Time) {
         let Some(session) = &mut self.session else { return };
-        if session.asked.is_some() && session.proof.scouted == session.asked {
-            (session.armed, self.answers_pings) = (false, Some(false));
+        if session.silence_pinged_at.is_some()
+            && session.ping_ack.probed_silence == session.silence_pinged_at
+        {
+            (session.answers_heartbeats, self.answers_pings) = (false, Some(false));
             self.timers.set_by(Timer::Measure, now);
         }
     }
 
     pub(super) fn schedule_measure(&mut self, now: Time) {
         let Some(session) = &self.session else { return };
-        let unproven = self.acknowledged + 1 < self.transmitted;
+        let unacknowledged = self.acknowledged + 1 < self.transmitted;
         let decisive =
-            !self.durable.synchronised || (unproven && self.answers_pings == Some(false));
-        if decisive || unproven || session.proof.awaited.is_some() {
+            !self.durable.synchronised || (unacknowledged && self.answers_pings == Some(false));
+        if decisive || unacknowledged || session.ping_ack.awaited.is_some() {
             // The longer the silence, the less likely that the next millisecond ends it.
-            let often = ((now - session.heard) / 8).clamp(OFTEN, SELDOM);
-            self.timers.set_by(Timer::Measure, now + if decisive { often } else { SELDOM });
+            let interval = ((now - session.last_received) / 8)
+                .clamp(MIN_MEASURE_INTERVAL, MAX_MEASURE_INTERVAL);
+            self.timers.set_by(
+                Timer::Measure,
+                now + if decisive { interval } else { MAX_MEASURE_INTERVAL },
+            );
         }
     }
 
@@ -125,16 +138,17 @@ impl Connection {
         let (over_tcp, mute) = (self.is_kernel_over_tcp(), self.answers_pings == Some(false));
         let session = self.session.as_mut()?;
         let closing = self.paths == Paths::Closing;
-        let pointless = mute && session.asked.is_none() && session.written != 0 && !closing;
-        if over_tcp && (session.proof.awaited.is_some() || pointless) {
-            session.proof.again |= !mute;
+        let pointless =
+            mute && session.silence_pinged_at.is_none() && session.written != 0 && !closing;
+        if over_tcp && (session.ping_ack.awaited.is_some() || pointless) {
+            session.ping_ack.again |= !mute;
             return None;
         }
-        session.held |= closing;
+        session.writes_held |= closing;
         let sequence = self.own_sequence();
         let session = self.session.as_mut()?;
-        let port = if over_tcp && !session.proof.fenced { free_port() } else { PROBE_PORT };
-        session.proof.awaited = Some(Ping { sequence, port, sent: now, landed: None });
+        let port = if over_tcp && !session.ping_ack.fenced { free_port() } else { PROBE_PORT };
+        session.ping_ack.awaited = Some(Ping { sequence, port, sent: now, delivered: None });
 
         let mut ping = Header { sequence: sequence.into(), ..Header::new(port, PING_PORT, 0) };
         if !over_tcp {
@@ -143,7 +157,7 @@ impl Connection {
             if port == PROBE_PORT {
                 ping.extensions = self.path_offer().encode();
             }
-            self.timers.stop(Timer::Barrier);
+            self.timers.stop(Timer::PingAck);
             self.schedule_measure(now);
         }
         Some(ping)
@@ -156,14 +170,14 @@ impl Connection {
         else {
             return port == PROBE_PORT;
         };
-        let Some(ping) = session.proof.awaited.take_if(|ping| ping.port == port) else {
+        let Some(ping) = session.ping_ack.awaited.take_if(|ping| ping.port == port) else {
             return port == PROBE_PORT;
         };
-        session.armed = true;
+        session.answers_heartbeats = true;
         (self.answers_pings, self.round_trip) = (Some(true), Some(now - ping.sent));
         if over_tcp {
-            session.owe_ping |= std::mem::take(&mut session.proof.again);
-            session.proof.fenced = true;
+            session.owe_ping |= std::mem::take(&mut session.ping_ack.again);
+            session.ping_ack.fenced = true;
             self.acknowledge(ping.sequence);
         }
         true
