@@ -102,12 +102,12 @@ macro_rules! socket_options {
 
         /// Bytes that may be unacknowledged for each destination address.
         pub fn send_buffer_size(&self) -> usize {
-            self.endpoint().status().send_buffer.load(Relaxed) as usize
+            self.endpoint().daemon_page().send_buffer().load(Relaxed) as usize
         }
 
         /// Unread bytes above which senders are held back.
         pub fn recv_buffer_size(&self) -> usize {
-            self.endpoint().status().receive_buffer.load(Relaxed) as usize
+            self.endpoint().daemon_page().receive_buffer().load(Relaxed) as usize
         }
 
         /// Sets the send buffer, which is also the largest message, up to `limits.max_buffer`.
@@ -144,7 +144,7 @@ macro_rules! socket_options {
 
         /// The transport that serves the socket's address.
         pub fn transport(&self) -> Option<crate::TransportKind> {
-            self.endpoint().status().transport()
+            self.endpoint().daemon_page().transport()
         }
 
         /// Asks to be told of messages that find no socket at an rdsd peer. A receive then fails

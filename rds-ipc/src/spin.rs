@@ -13,7 +13,7 @@ pub struct Spinner {
     /// Waits left to sleep through before the next try.
     skip: AtomicU32,
     origin: Instant,
-    /// Nanoseconds after `origin` at which the time lost to long yields is made up for.
+    /// Nanoseconds after `origin` at which the time lost to long yields is paid for.
     repaid_at: AtomicU64,
 }
 
@@ -24,16 +24,17 @@ impl Default for Spinner {
 }
 
 impl Spinner {
-    /// Misses that are forgiven: dense traffic has its pauses too.
-    const GRACE: u32 = 3;
+    /// Failed spins before the backoff starts, since dense traffic has pauses too.
+    const FREE_MISSES: u32 = 3;
     /// At worst, one wait in 2^8 spins.
     const MAX_SHIFT: u32 = 8;
-    /// The other stages of a stream give the core back sooner than this.
+    /// A longer yield means that an unrelated process had the core: the daemon and its clients give
+    /// it back sooner.
     const LONG_YIELD: Duration = Duration::from_millis(1);
-    /// Long yields may take one part in this many of the time,
-    const LOSS: u32 = 20;
-    /// beyond this much at once.
-    const TOLERATED: Duration = Duration::from_millis(10);
+    /// A long yield is paid for by not yielding for this many times its length.
+    const PENALTY_FACTOR: u32 = 20;
+    /// Time that may be lost to long yields before that penalty starts.
+    const LOSS_BURST: Duration = Duration::from_millis(10);
 
     /// How long the next wait may spin. Follow anything but zero with [`Spinner::record`].
     pub fn budget(&self, limit: Duration, now: Instant) -> Duration {
@@ -52,9 +53,9 @@ impl Spinner {
         if hit {
             self.misses.store(before.saturating_sub(1), Relaxed);
         } else {
-            let misses = (before + 2).min(2 * (Self::GRACE + Self::MAX_SHIFT));
+            let misses = (before + 2).min(2 * (Self::FREE_MISSES + Self::MAX_SHIFT));
             self.misses.store(misses, Relaxed);
-            self.skip.store((1 << (misses / 2).saturating_sub(Self::GRACE)) - 1, Relaxed);
+            self.skip.store((1 << (misses / 2).saturating_sub(Self::FREE_MISSES)) - 1, Relaxed);
         }
     }
 
@@ -67,7 +68,7 @@ impl Spinner {
     /// Whether yields have lately given the core back in good time.
     #[inline]
     pub fn may_yield(&self, now: Instant) -> bool {
-        self.repaid_at.load(Relaxed) <= self.clock(now + Self::TOLERATED * Self::LOSS)
+        self.repaid_at.load(Relaxed) <= self.clock(now + Self::LOSS_BURST * Self::PENALTY_FACTOR)
     }
 
     /// Yields once, and returns the time afterwards.
@@ -82,8 +83,8 @@ impl Spinner {
     #[inline]
     fn note_yield(&self, start: Instant, back: Instant) {
         if back - start > Self::LONG_YIELD {
-            // A process that was stopped has not met a busy neighbour for all that time.
-            let debt = (back - start).min(Self::TOLERATED) * Self::LOSS;
+            // The cap keeps a process that was suspended from paying for all that time.
+            let debt = (back - start).min(Self::LOSS_BURST) * Self::PENALTY_FACTOR;
             let from = self.repaid_at.load(Relaxed).max(self.clock(back));
             self.repaid_at.store(from + debt.as_nanos() as u64, Relaxed);
         }
@@ -126,6 +127,6 @@ mod tests {
             now += LIMIT;
         }
         assert!((400..600).contains(&lost.as_millis()), "{lost:?}");
-        assert_eq!(spinner.budget(LIMIT, now + slice * Spinner::LOSS), LIMIT);
+        assert_eq!(spinner.budget(LIMIT, now + slice * Spinner::PENALTY_FACTOR), LIMIT);
     }
 }

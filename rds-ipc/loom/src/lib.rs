@@ -5,6 +5,7 @@
 use loom::sync::atomic;
 
 #[path = "../../src/shm/ring.rs"]
+#[allow(dead_code, reason = "the models have no read-only mappings")]
 pub mod ring;
 #[path = "../../src/shm/signal.rs"]
 pub mod signal;

@@ -21,7 +21,7 @@ use crate::path;
 const MAX_DESCRIPTORS: usize = 4;
 const ANCILLARY: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
 /// A daemon that takes longer than this over a request is stopped or stuck.
-const PATIENCE: Duration = Duration::from_secs(10);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_REPLY: usize = 1 << 30;
 
 /// Why a request got no good answer.
@@ -151,8 +151,8 @@ impl Channel {
     fn dial(path: &Path) -> io::Result<Self> {
         let socket =
             net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
-        sockopt::set_socket_timeout(&socket, Timeout::Send, Some(PATIENCE))?;
-        sockopt::set_socket_timeout(&socket, Timeout::Recv, Some(PATIENCE))?;
+        sockopt::set_socket_timeout(&socket, Timeout::Send, Some(REPLY_TIMEOUT))?;
+        sockopt::set_socket_timeout(&socket, Timeout::Recv, Some(REPLY_TIMEOUT))?;
         let address = SocketAddrUnix::new(path)?;
         retry_on_intr(|| net::connect(&socket, &address)).map_err(|e| name_timeout(e.into()))?;
         // The application may change its folder later.

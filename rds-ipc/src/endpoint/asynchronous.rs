@@ -11,8 +11,8 @@ use tokio::io::unix::AsyncFd;
 use super::send::Attempt;
 use super::{Blocking, Endpoint, Received, RecvError, SendError};
 
-/// Tasks that share a socket share its plug, and there is no plug while the daemon is away. So a
-/// waiting sender also looks for itself this often.
+/// Tasks that share a socket share its write blocker, and there is none while the daemon is away.
+/// So a waiting sender also tries again this often.
 const RECHECK: Duration = Duration::from_millis(50);
 
 /// Registers a descriptor with the current runtime.
@@ -31,7 +31,9 @@ pub struct AsyncEndpoint {
 
 impl AsyncEndpoint {
     /// Registers the descriptor with the current runtime, which needs its I/O and time drivers.
-    pub fn new(endpoint: Endpoint, fd: OwnedFd) -> io::Result<Self> {
+    pub fn new(mut endpoint: Endpoint, fd: OwnedFd) -> io::Result<Self> {
+        // A token that comes late costs a task one needless wake-up. Waiting would stop its thread.
+        endpoint.waits_for_tokens = false;
         Ok(Self { endpoint, fd: watch(fd, Interest::READABLE | Interest::WRITABLE)? })
     }
 
@@ -43,6 +45,7 @@ impl AsyncEndpoint {
     /// As [`Endpoint::send`].
     pub async fn send(&self, to: Option<SocketAddr>, payload: &[u8]) -> Result<usize, SendError> {
         tokio::task::consume_budget().await;
+        let mut checked = None;
         loop {
             let seen = self.endpoint.send_progress().observe();
             match self.endpoint.attempt(
@@ -50,9 +53,15 @@ impl AsyncEndpoint {
                 to.map(Into::into),
                 &[IoSlice::new(payload)],
                 payload.len(),
+                checked,
             )? {
                 Attempt::Sent { .. } => return Ok(payload.len()),
                 Attempt::Refused(obstacle) => self.endpoint.await_clearing(self.as_fd(), obstacle),
+                Attempt::Unchecked(target) => {
+                    self.endpoint.look_up_route(target.ip())?;
+                    checked = Some(target.bits);
+                    continue;
+                }
             }
             self.progress(seen).await;
         }
@@ -73,9 +82,9 @@ impl AsyncEndpoint {
     }
 
     async fn progress(&self, seen: u32) {
-        self.endpoint.plug_until_progress(self.as_fd(), seen);
-        let plugged = self.endpoint.is_plugged();
-        if plugged {
+        self.endpoint.block_writes_until_progress(self.as_fd(), seen);
+        let blocked = self.endpoint.has_write_blocker();
+        if blocked {
             if let Ok(Ok(mut ready)) = tokio::time::timeout(RECHECK, self.fd.writable()).await {
                 ready.clear_ready();
             }

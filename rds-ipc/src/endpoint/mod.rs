@@ -4,6 +4,7 @@
 mod asynchronous;
 mod receive;
 mod send;
+mod status;
 mod wait;
 
 use std::ffi::OsStr;
@@ -20,15 +21,20 @@ use rds_proto::TransportKind;
 pub use receive::{Message, Received, RecvError};
 use rustix::net::{AddressFamily, SocketAddrUnix};
 pub use send::SendError;
-pub use wait::{Blocking, Sleep};
+use status::StatusView;
+use wait::Sleeper;
+pub use wait::{Blocking, FutexWait, Sleep};
 
 use crate::control::{Channel, ControlError, Reply, Request};
+use crate::shm::atomic::AtomicU64;
 use crate::shm::atomic::Ordering::{Relaxed, SeqCst};
-use crate::shm::{Access, ClientPage, CongestionTable, DaemonPage, LAYOUT, Mapping, Page};
+use crate::shm::{
+    Access, ClientPage, CongestionTable, DaemonPage, LAYOUT, Mapping, ReadOnly, ReadOnlyMapping,
+};
 use crate::{Spinner, path};
 
 /// How long a request about a socket waits for a daemon that is restarting.
-const RESTART_PATIENCE: Duration = Duration::from_secs(30);
+const RESTART_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// One socket's shared memory, mapped into this process.
 ///
@@ -38,21 +44,22 @@ const RESTART_PATIENCE: Duration = Duration::from_secs(30);
 #[derive(Debug)]
 pub struct Endpoint {
     client: Mapping<ClientPage>,
-    daemon: Mapping<DaemonPage>,
-    table: Mapping<CongestionTable>,
+    daemon: ReadOnlyMapping<DaemonPage>,
+    table: ReadOnlyMapping<CongestionTable>,
+    status: StatusView,
     /// The daemon's socket. `None` inside the daemon, which cannot wait for itself.
     control: Option<PathBuf>,
     send_spinner: Spinner,
     receive_spinner: Spinner,
-    sleep: Sleep,
+    sleeper: Sleeper,
     /// The doorbell of a daemon whose token was written off and may yet come, or zero.
-    written_off: std::sync::atomic::AtomicU64,
-}
-
-fn map<P: Page>(file: &OwnedFd, access: Access) -> io::Result<Mapping<P>> {
-    let mapping = Mapping::<P>::new(file.as_fd(), access)?;
-    mapping.preamble().check::<P>().map_err(io::Error::other)?;
-    Ok(mapping)
+    written_off: AtomicU64,
+    /// Whether a receive that empties the queue waits for a token that is on its way, so that the
+    /// descriptor does not turn readable afterwards.
+    waits_for_tokens: bool,
+    /// The monotonic clock's nanoseconds since which a token has been on its way, or zero.
+    /// Guarded by the receive lock.
+    token_awaited_since: AtomicU64,
 }
 
 impl Endpoint {
@@ -75,22 +82,34 @@ impl Endpoint {
 
     fn from_files(files: &[OwnedFd; 3], control: Option<PathBuf>) -> io::Result<Self> {
         let [client, daemon, table] = files;
+        let client = Mapping::<ClientPage>::new(client.as_fd(), Access::Write)?;
+        client.preamble().check::<ClientPage>().map_err(io::Error::other)?;
         Ok(Self {
-            client: map(client, Access::Write)?,
-            daemon: map(daemon, Access::Read)?,
-            table: map(table, Access::Read)?,
+            client,
+            daemon: ReadOnlyMapping::new(daemon.as_fd())?,
+            table: ReadOnlyMapping::new(table.as_fd())?,
+            status: StatusView::new(daemon.as_fd())?,
             control,
             send_spinner: Spinner::default(),
             receive_spinner: Spinner::default(),
-            sleep: wait::PLAIN_SLEEP,
+            sleeper: Sleeper::default(),
             written_off: 0.into(),
+            waits_for_tokens: true,
+            token_awaited_since: 0.into(),
         })
     }
 
     /// Replaces the futex call of a blocked send or receive. Those ask for their descriptor again
     /// after each sleep, in case another thread has closed the first.
+    pub fn set_futex_wait(&mut self, wait: FutexWait) {
+        self.sleeper = Sleeper::Futex(wait);
+    }
+
+    /// As [`Endpoint::set_futex_wait`], for a function that could store to the futex. It gets a
+    /// copy of that word, which nobody wakes, and a timeout of at most a millisecond.
+    #[deprecated(note = "use `set_futex_wait`, with which the daemon wakes the sleeper")]
     pub fn sleep_with(&mut self, sleep: Sleep) {
-        self.sleep = sleep;
+        self.sleeper = Sleeper::Polling(sleep);
     }
 
     /// The name that `fd` is bound to, if it looks like a socket of some rdsd. One system call.
@@ -112,7 +131,7 @@ impl Endpoint {
         let named = Self::recognise(fd).and_then(|name| path::socket_of_descriptor(&name));
         let named = named.filter(|socket| path::state_folder(socket).exists());
         let connect = || named.as_deref().map_or_else(Channel::find, Channel::connect);
-        let (_, mut channel) = call_patiently(connect, &Request::Attach { layout: LAYOUT }, fd)?;
+        let (_, mut channel) = call_with_retries(connect, &Request::Attach { layout: LAYOUT }, fd)?;
         let Ok(files) = channel.take_descriptors().try_into() else {
             return Err(ControlError::Protocol("the socket's files are missing".into()));
         };
@@ -127,7 +146,7 @@ impl Endpoint {
     /// Sends a request with this socket attached, waiting out a restart of the daemon.
     pub fn call(&self, fd: BorrowedFd<'_>, request: &Request) -> Result<Reply, ControlError> {
         let path = self.daemon_socket().ok_or(ControlError::NoDaemon(Vec::new()))?;
-        Ok(call_patiently(|| Channel::connect(path), request, fd)?.0)
+        Ok(call_with_retries(|| Channel::connect(path), request, fd)?.0)
     }
 
     /// Binds, and returns the address with its port filled in.
@@ -154,7 +173,7 @@ impl Endpoint {
     /// The bound address.
     #[inline]
     pub fn local_addr(&self) -> Option<SocketAddr> {
-        self.daemon.bound.get()
+        self.daemon.bound().get()
     }
 
     /// The default destination.
@@ -175,8 +194,16 @@ impl Endpoint {
     }
 
     /// The daemon's page, for the buffer sizes and the transport.
-    pub fn status(&self) -> &DaemonPage {
+    #[inline]
+    pub fn daemon_page(&self) -> &ReadOnly<DaemonPage> {
         &self.daemon
+    }
+
+    /// The same page, in a type that allows stores. Loads follow the daemon. A store goes to a
+    /// private copy, which stops following it until the next call of this function.
+    #[deprecated(note = "use `daemon_page`, which is read-only and makes no system call")]
+    pub fn status(&self) -> &DaemonPage {
+        self.status.page()
     }
 
     /// Whether a message has ever been accepted, after which the lane is fixed.
@@ -192,16 +219,16 @@ impl Endpoint {
 
     #[inline]
     fn is_cut_off(&self) -> bool {
-        self.daemon.cut_off.load(Relaxed) != 0
+        self.daemon.cut_off().load(Relaxed) != 0
     }
 }
 
-fn call_patiently(
+fn call_with_retries(
     connect: impl Fn() -> Result<Channel, ControlError>,
     request: &Request,
     fd: BorrowedFd<'_>,
 ) -> Result<(Reply, Channel), ControlError> {
-    let deadline = Instant::now() + RESTART_PATIENCE;
+    let deadline = Instant::now() + RESTART_TIMEOUT;
     loop {
         match connect().and_then(|mut channel| Ok((channel.call(request, Some(fd))?, channel))) {
             Err(error) if error.is_outage() && Instant::now() < deadline => {

@@ -8,17 +8,18 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant, SystemTime};
 
 use rustix::net::RecvFlags;
+use rustix::time::{ClockId, Timespec, clock_gettime};
 use zerocopy::FromBytes;
 
 use super::Endpoint;
-use super::wait::{Blocking, Deadline, Halt};
+use super::wait::{Blocking, Deadline, WaitError};
 use crate::shm::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::shm::record::Incoming;
-use crate::shm::signal::{Settling, Tokens};
-use crate::shm::{ClientPage, Head, QueueFile, ReadCursor, address};
+use crate::shm::signal::Settling;
+use crate::shm::{ClientPage, ClientTokens, Head, ReadCursor, address};
 
 /// How long a token may take from being announced to arriving, before it counts as lost.
-const TOKEN_PATIENCE: Duration = Duration::from_millis(200);
+const TOKEN_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// A message, in place in shared memory.
 #[derive(Clone, Copy, Debug)]
@@ -82,11 +83,11 @@ impl RecvError {
     }
 }
 
-impl From<Halt> for RecvError {
-    fn from(halt: Halt) -> Self {
-        match halt {
-            Halt::TimedOut => Self::TimedOut,
-            Halt::Interrupted => Self::Interrupted,
+impl From<WaitError> for RecvError {
+    fn from(error: WaitError) -> Self {
+        match error {
+            WaitError::TimedOut => Self::TimedOut,
+            WaitError::Interrupted => Self::Interrupted,
         }
     }
 }
@@ -142,14 +143,14 @@ impl Endpoint {
     fn find(&self, peek: bool) -> Result<Option<Found<'_>>, RecvError> {
         let mut read = ReadCursor::unpack(self.client.read.load(Relaxed));
         // Acquires the daemon's release of the records before it.
-        let head = Head(self.daemon.receive_head.load(Acquire));
+        let head = Head(self.daemon.receive_head().load(Acquire));
         let cleared = &self.client.congestion_cleared;
         if cleared.load(Relaxed) != 0 {
             let ports = if peek { cleared.load(SeqCst) } else { cleared.swap(0, SeqCst) };
             return Ok(Some(Found { item: Received::CongestionCleared(ports), read, head }));
         }
         loop {
-            let found = self.daemon.ring().peek(head, read.tail).map_err(|_| RecvError::CutOff)?;
+            let found = self.daemon.peek(head, read.tail).map_err(|_| RecvError::CutOff)?;
             let Some(record) = found else { return Ok(None) };
             // SAFETY: the daemon leaves the record alone until the stored cursor has passed it.
             let bytes = unsafe { record.bytes() };
@@ -176,10 +177,10 @@ impl Endpoint {
     #[inline(always)]
     fn after_reading(&self, socket: &impl AsFd, head: Head, read: ReadCursor) {
         if head.queued(read.tail) == 0 {
-            self.settle_tokens(socket.as_fd());
+            self.settle_tokens(socket.as_fd(), self.waits_for_tokens);
         }
         // The fence in `settle_tokens` makes sure that the last read sees this flag.
-        if self.daemon.congested.load(Relaxed) != 0 && self.daemon.is_relieved(read) {
+        if self.daemon.congested().load(Relaxed) != 0 && self.daemon.is_relieved(read) {
             self.notify(socket.as_fd());
         }
     }
@@ -189,7 +190,7 @@ impl Endpoint {
         if self.is_cut_off() {
             return Err(RecvError::CutOff);
         }
-        let head = Head(self.daemon.receive_head.load(Acquire));
+        let head = Head(self.daemon.receive_head().load(Acquire));
         self.after_reading(&fd, head, ReadCursor::unpack(self.client.read.load(Relaxed)));
         Ok(())
     }
@@ -206,69 +207,83 @@ impl Endpoint {
         // core for that before the descriptor's flags are looked up.
         if *blocking == Blocking::AsDescriptor && self.client.blocking_reader.load(Relaxed) != 0 {
             let now = Instant::now();
-            if self.table.spin.load(Relaxed) != 0 && self.receive_spinner.pays(now) {
+            if self.table.spin().load(Relaxed) != 0 && self.receive_spinner.pays(now) {
                 self.receive_spinner.yield_core(now);
             }
         }
-        // The daemon holds tokens back from a reader that will take the message unprompted.
+        // The daemon delays the token for a reader that is blocked here, which will take the
+        // message without polling.
         let waits = blocking.allows_waiting(fd);
-        let unprompted = u32::from(waits && !peek);
-        if self.client.blocking_reader.load(Relaxed) != unprompted {
-            self.client.blocking_reader.store(unprompted, Relaxed);
+        let blocked = u32::from(waits && !peek);
+        if self.client.blocking_reader.load(Relaxed) != blocked {
+            self.client.blocking_reader.store(blocked, Relaxed);
         }
         if !waits {
             return Err(RecvError::Empty);
         }
-        self.wait(self.receive_progress(), seen, &self.receive_spinner, deadline).map_err(|halt| {
+        self.wait(self.receive_progress(), seen, &self.receive_spinner, deadline).map_err(|error| {
             self.client.blocking_reader.store(0, Relaxed);
-            halt.into()
+            error.into()
         })
     }
 
     /// Whether a receive would return at once.
     pub fn is_readable(&self) -> bool {
         let tail = ReadCursor::unpack(self.client.read.load(Relaxed)).tail;
-        Head(self.daemon.receive_head.load(Acquire)).queued(tail) != 0
+        Head(self.daemon.receive_head().load(Acquire)).queued(tail) != 0
             || self.client.congestion_cleared.load(Relaxed) != 0
             || self.is_cut_off()
     }
 
-    /// The caller holds the receive lock.
-    fn settle_tokens(&self, fd: BorrowedFd<'_>) {
-        let tokens = Tokens { sent: &self.daemon.tokens_sent, taken: &self.client.tokens_taken };
+    /// Drains the descriptor's tokens if there is nothing to read. Returns false if one is still on
+    /// its way, which it waits for if it `may_wait`. The caller holds the receive lock.
+    fn settle_tokens(&self, fd: BorrowedFd<'_>, may_wait: bool) -> bool {
+        let tokens = ClientTokens::new(self.daemon.tokens_sent(), &self.client.tokens_taken);
         if self.written_off.load(Relaxed) != 0 {
             self.look_for_late_token(fd, tokens);
         }
-        let mut first_miss = None;
         loop {
             match tokens.settle(|| self.is_readable(), |most| self.drain_tokens(fd, most)) {
-                Settling::Done => return,
-                Settling::InFlight => {
-                    let waited = first_miss.get_or_insert_with(Instant::now).elapsed();
-                    if waited > TOKEN_PATIENCE {
+                Settling::Done => break,
+                Settling::InFlight => match self.token_delay() {
+                    delay if delay > TOKEN_TIMEOUT => {
                         tokens.write_off();
-                        self.written_off.store(self.daemon.doorbell.load(SeqCst), Relaxed);
-                    } else if waited > Duration::from_millis(1) {
-                        let _ = rustix::thread::nanosleep(&rustix::time::Timespec {
-                            tv_sec: 0,
-                            tv_nsec: 200_000,
-                        });
-                    } else {
-                        rustix::thread::sched_yield();
+                        self.written_off.store(self.daemon.doorbell().load(SeqCst), Relaxed);
                     }
-                }
+                    _ if !may_wait => return false,
+                    delay if delay > Duration::from_millis(1) => {
+                        let _ =
+                            rustix::thread::nanosleep(&Timespec { tv_sec: 0, tv_nsec: 200_000 });
+                    }
+                    _ => rustix::thread::sched_yield(),
+                },
                 Settling::NeedToken => {
                     self.client.attention.fetch_or(ClientPage::TOKEN, SeqCst);
-                    return self.notify(fd);
+                    self.notify(fd);
+                    break;
                 }
             }
         }
+        if self.token_awaited_since.load(Relaxed) != 0 {
+            self.token_awaited_since.store(0, Relaxed);
+        }
+        true
     }
 
-    /// A daemon that was only held up still sends its token, which would keep `poll` from sleeping.
+    /// How long a token has been on its way, counted across the calls that did not wait for it.
     #[cold]
-    fn look_for_late_token(&self, fd: BorrowedFd<'_>, tokens: Tokens<'_>) {
-        let replaced = self.written_off.load(Relaxed) != self.daemon.doorbell.load(SeqCst);
+    fn token_delay(&self) -> Duration {
+        let now = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
+        let now = now.as_nanos() as u64;
+        let since = self.token_awaited_since.compare_exchange(0, now, Relaxed, Relaxed).err();
+        Duration::from_nanos(now.saturating_sub(since.unwrap_or(now)))
+    }
+
+    /// A token that was written off may still come, if the daemon was only delayed. It is then
+    /// counted again, so that it gets drained and `poll` can sleep.
+    #[cold]
+    fn look_for_late_token(&self, fd: BorrowedFd<'_>, tokens: ClientTokens<'_>) {
+        let replaced = self.written_off.load(Relaxed) != self.daemon.doorbell().load(SeqCst);
         let found = rustix::net::recv(fd, &mut [0u8; 0], RecvFlags::DONTWAIT | RecvFlags::PEEK);
         if (found.is_ok() && tokens.reinstate()) || replaced {
             self.written_off.store(0, Relaxed);
@@ -282,12 +297,15 @@ impl Endpoint {
         (0..most).take_while(got).count() as u32
     }
 
-    /// A sender that was told of the end of congestion, and never receives, must not poll hot.
+    /// Drains the token that told a sender of the end of congestion. Otherwise `poll` would never
+    /// sleep for a program that only sends. It never waits: what it cannot do, the next send does.
     #[cold]
-    pub(super) fn drop_hint(&self, fd: BorrowedFd<'_>) {
-        if let Some(_guard) = self.client.receive_lock.lock() {
+    pub(super) fn drain_congestion_token(&self, fd: BorrowedFd<'_>) {
+        if let Some(_guard) = self.client.receive_lock.try_lock() {
             self.client.hinted.store(0, Relaxed);
-            self.settle_tokens(fd);
+            if !self.settle_tokens(fd, false) {
+                self.client.hinted.store(1, Relaxed);
+            }
         }
     }
 }

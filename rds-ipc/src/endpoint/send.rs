@@ -9,7 +9,7 @@ use rds_proto::wire::MAX_PAYLOAD;
 use zerocopy::IntoBytes;
 
 use super::Endpoint;
-use super::wait::{Blocking, Deadline, Halt};
+use super::wait::{Blocking, Deadline, WaitError};
 use crate::control::{Channel, ControlError, RefusalCode, Request};
 use crate::shm::address::Target;
 use crate::shm::atomic::Ordering::{Acquire, Relaxed, SeqCst};
@@ -18,10 +18,13 @@ use crate::shm::{
     ClientPage, Head, MAX_DESTINATIONS, QueueFile, QueuePage, RobustGuard, address, charge,
 };
 
-/// Up to this many destinations, a scan is as quick as the hints and touches no other page.
-const FEW: usize = 8;
-/// A stream offers its core to the daemon after this many bytes.
-const STRETCH: u64 = 256 << 10;
+/// Up to this many destinations, a scan is as quick as the hash table `slot_hints`, and touches no
+/// other page.
+const SCAN_LIMIT: usize = 8;
+/// A sender that is ahead of the daemon yields its core each time it has sent this many bytes.
+const YIELD_INTERVAL: u64 = 256 << 10;
+/// How long a blocking send waits for the daemon to say whether it takes a new destination.
+const ROUTE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Why a message was not accepted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -91,11 +94,11 @@ impl SendError {
     }
 }
 
-impl From<Halt> for SendError {
-    fn from(halt: Halt) -> Self {
-        match halt {
-            Halt::TimedOut => Self::TimedOut,
-            Halt::Interrupted => Self::Interrupted,
+impl From<WaitError> for SendError {
+    fn from(error: WaitError) -> Self {
+        match error {
+            WaitError::TimedOut => Self::TimedOut,
+            WaitError::Interrupted => Self::Interrupted,
         }
     }
 }
@@ -130,6 +133,9 @@ pub(super) enum Attempt {
         filled: Option<usize>,
     },
     Refused(Obstacle),
+    /// The address is new to the socket, and the daemon may refuse it. The caller checks its route,
+    /// without the send lock, and tries again.
+    Unchecked(Target),
 }
 
 impl Endpoint {
@@ -144,14 +150,17 @@ impl Endpoint {
     ) -> Result<usize, SendError> {
         let len = parts.iter().fold(0, |sum: usize, part| sum.saturating_add(part.len()));
         let to = to.map(Target::from);
-        match self.attempt(socket.as_fd(), to, parts, len) {
+        match self.attempt(socket.as_fd(), to, parts, len, None) {
             Ok(Attempt::Sent { filled: None }) => {}
-            Ok(Attempt::Sent { filled: Some(slot) }) => self.plug_until_room(socket.as_fd(), slot),
-            // An error is found again, which spares the usual case from making room for one.
+            Ok(Attempt::Sent { filled: Some(slot) }) => {
+                self.block_writes_until_room(socket.as_fd(), slot)
+            }
+            // The slow path tries again and finds any error itself, so that this inlined path need
+            // not carry one.
             _ => self.send_when_possible(&socket, to, parts, len, blocking)?,
         }
-        if self.client.sent.load(Relaxed) % STRETCH < charge(len) {
-            self.share_core();
+        if self.client.sent.load(Relaxed) % YIELD_INTERVAL < charge(len) {
+            self.yield_to_daemon();
         }
         Ok(len)
     }
@@ -159,11 +168,12 @@ impl Endpoint {
     /// Lets a daemon that is behind run, in case it waits for this core. It then finds the
     /// messages in the cache.
     #[cold]
-    fn share_core(&self) {
+    fn yield_to_daemon(&self) {
         let head = Head(self.client.send_head.load(Relaxed));
-        let behind = u64::from(head.queued(self.daemon.send_tail.load(Relaxed) as u32)) >= STRETCH;
+        let behind =
+            u64::from(head.queued(self.daemon.send_tail().load(Relaxed) as u32)) >= YIELD_INTERVAL;
         let now = Instant::now();
-        if behind && self.table.spin.load(Relaxed) != 0 && self.send_spinner.may_yield(now) {
+        if behind && self.table.spin().load(Relaxed) != 0 && self.send_spinner.may_yield(now) {
             self.send_spinner.yield_core(now);
         }
     }
@@ -178,27 +188,37 @@ impl Endpoint {
         mut blocking: Blocking,
     ) -> Result<(), SendError> {
         let mut deadline = Deadline::Option(&self.client.send_timeout);
-        let mut waited = false;
+        let (mut waited, mut checked) = (false, None);
         loop {
             let (fd, seen) = (socket.as_fd(), self.send_progress().observe());
-            let obstacle = match self.attempt(fd, to, parts, len)? {
-                // A sender that waits here is not watching its descriptor.
+            let obstacle = match self.attempt(fd, to, parts, len, checked)? {
+                // A sender that has blocked in this call does not poll its descriptor, and so needs
+                // no write blocker.
                 Attempt::Sent { filled: Some(slot) } if !waited => {
-                    self.plug_until_room(fd, slot);
+                    self.block_writes_until_room(fd, slot);
                     return Ok(());
                 }
                 Attempt::Sent { .. } => return Ok(()),
                 Attempt::Refused(obstacle) => obstacle,
+                Attempt::Unchecked(target) => {
+                    if blocking.allows_waiting(fd) {
+                        self.ask_for_route(fd, target.ip())?;
+                    } else {
+                        self.look_up_route(target.ip())?;
+                    }
+                    checked = Some(target.bits);
+                    continue;
+                }
             };
             if !blocking.allows_waiting(fd) {
                 return Err(self.refuse(fd, obstacle, seen));
             }
             self.await_clearing(fd, obstacle);
-            if let Err(halt) =
+            if let Err(error) =
                 self.wait(self.send_progress(), seen, &self.send_spinner, &mut deadline)
             {
                 self.refuse(socket.as_fd(), obstacle, seen);
-                return Err(halt.into());
+                return Err(error.into());
             }
             waited = true;
         }
@@ -208,8 +228,8 @@ impl Endpoint {
     #[cold]
     fn refuse(&self, fd: BorrowedFd<'_>, obstacle: Obstacle, seen: u32) -> SendError {
         match obstacle {
-            Obstacle::Credit(slot) => self.plug_until_room(fd, slot),
-            Obstacle::Space => self.plug_until_progress(fd, seen),
+            Obstacle::Credit(slot) => self.block_writes_until_room(fd, slot),
+            Obstacle::Space => self.block_writes_until_progress(fd, seen),
             Obstacle::Congestion { port, .. } => {
                 self.client.congested_ports.fetch_or(1 << (port % 64), SeqCst);
                 self.await_clearing(fd, obstacle);
@@ -220,16 +240,16 @@ impl Endpoint {
     }
 
     #[cold]
-    fn plug_until_room(&self, fd: BorrowedFd<'_>, slot: usize) {
+    fn block_writes_until_room(&self, fd: BorrowedFd<'_>, slot: usize) {
         self.client.plug_progress.store(0, Relaxed);
         self.client.plug_slot.store(slot as u32, Relaxed);
         self.client.refused_slots.fetch_or(1 << (slot % 64), SeqCst);
-        self.plug(fd);
+        self.block_writes(fd);
     }
 
-    pub(super) fn plug_until_progress(&self, fd: BorrowedFd<'_>, seen: u32) {
+    pub(super) fn block_writes_until_progress(&self, fd: BorrowedFd<'_>, seen: u32) {
         self.client.plug_progress.store(1 << 32 | u64::from(seen), SeqCst);
-        self.plug(fd);
+        self.block_writes(fd);
     }
 
     /// Asks for progress to be signalled when a port clears, if congestion is the obstacle.
@@ -240,6 +260,7 @@ impl Endpoint {
         }
     }
 
+    /// Tries once, without waiting. `checked` is an address whose route the caller has checked.
     #[inline(always)]
     pub(super) fn attempt(
         &self,
@@ -247,21 +268,25 @@ impl Endpoint {
         to: Option<Target>,
         parts: &[IoSlice<'_>],
         len: usize,
+        checked: Option<u128>,
     ) -> Result<Attempt, SendError> {
         let guard = self.lock_sender().ok_or(SendError::Interrupted)?;
         let to = to.or_else(|| self.client.peer.target()).ok_or(SendError::NoDestination)?;
         let slot = match self.find_slot(to.bits) {
             Some(slot) => Some(slot),
-            None => self.add_destination(fd, to.ip())?,
+            None if self.needs_route_check(to.ip())? && checked != Some(to.bits) => {
+                return Ok(Attempt::Unchecked(to));
+            }
+            None => self.add_destination(to.ip()),
         };
-        let limit = MAX_PAYLOAD.min(self.daemon.send_buffer.load(Relaxed) as usize);
+        let limit = MAX_PAYLOAD.min(self.daemon.send_buffer().load(Relaxed) as usize);
         if len > limit {
             return Err(SendError::TooLarge { len, limit });
         }
         if self.is_cut_off() {
             return Err(SendError::CutOff);
         }
-        let clearings = self.table.clearings.load(Acquire);
+        let clearings = self.table.clearings().load(Acquire);
         if self.table.is_congested(to.bits, to.port) {
             return Ok(Attempt::Refused(Obstacle::Congestion { port: to.port, clearings }));
         }
@@ -276,9 +301,9 @@ impl Endpoint {
         let filled =
             (charge(len) >= room && !self.daemon.has_room(&self.client, slot)).then_some(slot);
         drop(guard);
-        self.doorbell().notify_after_exchange(|| self.ring(fd));
+        self.doorbell().notify_after_exchange(|| self.ring_doorbell(fd));
         if self.client.hinted.load(Relaxed) != 0 {
-            self.drop_hint(fd);
+            self.drain_congestion_token(fd);
         }
         Ok(Attempt::Sent { filled })
     }
@@ -291,7 +316,7 @@ impl Endpoint {
         loop {
             // Acquires the daemon's release of a trimmed head, and of its tail.
             let head = Head(client.send_head.load(Acquire));
-            let tail = self.daemon.send_tail.load(Acquire) as u32;
+            let tail = self.daemon.send_tail().load(Acquire) as u32;
             if head.is_trimming() {
                 return false;
             }
@@ -336,7 +361,8 @@ impl Endpoint {
         }
     }
 
-    /// The position goes last: until it matches the head, the other words are not believed.
+    /// Saves the totals for `undo_unpublished`. The position is stored last, because the other
+    /// words count only while it equals the head.
     #[inline]
     fn record_undo(&self, [slot, position, slot_total, total]: [u64; 4]) {
         let undo = &self.client.undo;
@@ -376,7 +402,7 @@ impl Endpoint {
         let count = (self.client.destination_count.load(Relaxed) as usize).min(MAX_DESTINATIONS);
         let slots = &self.client.destinations[..count];
         let scan = || slots.iter().position(|slot| slot.address.bits() == bits);
-        if count <= FEW {
+        if count <= SCAN_LIMIT {
             return scan();
         }
         let mixed =
@@ -389,9 +415,9 @@ impl Endpoint {
         scan().inspect(|&slot| hint.store(slot as u16, Relaxed))
     }
 
-    /// Checks a new address and gives it a slot, if one is free.
+    /// Refuses a new address that no daemon would take, and says whether this one might refuse it.
     #[cold]
-    fn add_destination(&self, fd: BorrowedFd<'_>, to: IpAddr) -> Result<Option<usize>, SendError> {
+    fn needs_route_check(&self, to: IpAddr) -> Result<bool, SendError> {
         if !address::is_unicast(to) {
             return Err(SendError::NotUnicast);
         }
@@ -399,35 +425,17 @@ impl Endpoint {
         if local.is_ipv4() != to.is_ipv4() {
             return Err(SendError::OtherFamily);
         }
-        self.vet(fd, to)?;
-        let count = self.client.destination_count.load(Relaxed) as usize;
-        let settled = |&slot: &usize| self.daemon.outstanding_to(&self.client, slot) == 0;
-        let unused = (count < MAX_DESTINATIONS).then_some(count);
-        let slot = unused.or_else(|| (0..MAX_DESTINATIONS).find(settled));
-        Ok(slot.filter(|&slot| slot < FEW || self.back_slot(slot)).inspect(|&slot| {
-            self.client.destinations[slot].address.set(to);
-            self.client.destination_count.store(count.max(slot + 1) as u32, SeqCst);
-        }))
+        Ok(self.control.is_some() && self.table.vet_routes().load(Relaxed) != 0)
     }
 
-    /// Gives pages to the tables that a slot is in. On a full file system, touching a hole would
-    /// end the application with `SIGBUS`.
-    fn back_slot(&self, slot: usize) -> bool {
-        let (client, daemon) = (&self.client, &self.daemon);
-        client.populate(client.range_of(&client.destinations[slot]))
-            && client.populate(client.range_of(&client.slot_hints))
-            && daemon.populate_to_read(daemon.range_of(&daemon.released_by_slot[slot]))
-    }
-
-    /// Only a clear no refuses: a daemon that is away decides when it is back.
-    fn vet(&self, fd: BorrowedFd<'_>, to: IpAddr) -> Result<(), SendError> {
-        let Some(path) = self.daemon_socket().filter(|_| self.table.vet_routes.load(Relaxed) != 0)
-        else {
-            return Ok(());
-        };
+    /// For a send that may wait: asks the daemon, which also knows whether it has room for another
+    /// connection. Without an answer the message is queued, and the daemon decides when it is back.
+    #[cold]
+    fn ask_for_route(&self, fd: BorrowedFd<'_>, to: IpAddr) -> Result<(), SendError> {
+        let Some(path) = self.daemon_socket() else { return Ok(()) };
         let answer = super::wait::uncancellable(|| {
             let mut channel = Channel::connect(path)?;
-            channel.set_timeout(Some(Duration::from_secs(1)))?;
+            channel.set_timeout(Some(ROUTE_TIMEOUT))?;
             channel.call(&Request::Route { to }, Some(fd))
         });
         match answer {
@@ -438,6 +446,39 @@ impl Endpoint {
             },
             _ => Ok(()),
         }
+    }
+
+    /// For a send that may not wait: goes by the routes that the daemon has published. Without
+    /// those the message is queued, and the daemon counts and logs it if it must discard it.
+    #[cold]
+    pub(super) fn look_up_route(&self, to: IpAddr) -> Result<(), SendError> {
+        let local = self.local_addr().ok_or(SendError::NotBound)?.ip();
+        match self.table.reaches(local, to) {
+            Some(false) => Err(SendError::Unreachable),
+            Some(true) | None => Ok(()),
+        }
+    }
+
+    /// Gives a new address a slot, if one is free.
+    #[cold]
+    fn add_destination(&self, to: IpAddr) -> Option<usize> {
+        let count = self.client.destination_count.load(Relaxed) as usize;
+        let settled = |&slot: &usize| self.daemon.outstanding_to(&self.client, slot) == 0;
+        let unused = (count < MAX_DESTINATIONS).then_some(count);
+        let slot = unused.or_else(|| (0..MAX_DESTINATIONS).find(settled));
+        slot.filter(|&slot| slot < SCAN_LIMIT || self.populate_slot(slot)).inspect(|&slot| {
+            self.client.destinations[slot].address.set(to);
+            self.client.destination_count.store(count.max(slot + 1) as u32, SeqCst);
+        })
+    }
+
+    /// Gives pages to the tables that a slot is in. On a full file system, touching a hole would
+    /// end the application with `SIGBUS`.
+    fn populate_slot(&self, slot: usize) -> bool {
+        let (client, daemon) = (&self.client, &self.daemon);
+        client.populate(client.range_of(&client.destinations[slot]))
+            && client.populate(client.range_of(&client.slot_hints))
+            && daemon.released_by_slot().get(slot).is_some_and(|word| daemon.populate(word))
     }
 
     /// Whether every message has been acknowledged or discarded.

@@ -11,19 +11,58 @@ use rustix::thread::futex;
 
 use super::Endpoint;
 use crate::Spinner;
-use crate::shm::atomic::AtomicU64;
 use crate::shm::atomic::Ordering::{Relaxed, SeqCst};
-use crate::shm::signal::{self, Doorbell, PLUG_LEN, Progress};
+use crate::shm::atomic::{AtomicU32, AtomicU64};
+use crate::shm::signal::{self, PLUG_LEN};
+use crate::shm::{ClientDoorbell, ClientProgress, ReadOnly};
 
 /// Waits, for at most a time, while a shared futex has a value. No lock is held meanwhile.
-pub type Sleep =
-    fn(&std::sync::atomic::AtomicU32, u32, Option<&futex::Timespec>) -> Result<(), Errno>;
+pub type FutexWait = fn(&ReadOnly<AtomicU32>, u32, Option<&futex::Timespec>) -> Result<(), Errno>;
 
-/// Without a timeout the kernel restarts this under `SA_RESTART`, as it would a socket call.
-pub(super) const PLAIN_SLEEP: Sleep =
-    |word, seen, timeout| futex::wait(word, futex::Flags::empty(), seen, timeout);
+/// A [`FutexWait`] whose type lets it store to the word, for [`Endpoint::sleep_with`].
+pub type Sleep = fn(&AtomicU32, u32, Option<&futex::Timespec>) -> Result<(), Errno>;
 
-/// Closing a file is a cancellation point, and a C program's thread must not end holding a lock.
+/// How a blocked call sleeps.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Sleeper {
+    /// On the daemon's word, until the daemon wakes it.
+    Futex(FutexWait),
+    /// On a copy of that word, for a short time.
+    Polling(Sleep),
+}
+
+impl Default for Sleeper {
+    /// Without a timeout the kernel restarts this under `SA_RESTART`, as it would a socket call.
+    fn default() -> Self {
+        Self::Futex(ReadOnly::wait)
+    }
+}
+
+impl Sleeper {
+    const POLL_INTERVAL: Duration = Duration::from_millis(1);
+
+    fn sleep(
+        self,
+        progress: ClientProgress<'_>,
+        seen: u32,
+        timeout: Option<Duration>,
+    ) -> Result<(), Errno> {
+        let timespec = |timeout: Duration| futex::Timespec::try_from(timeout).ok();
+        match self {
+            Self::Futex(wait) => {
+                progress.announce_sleep();
+                wait(progress.count(), seen, timeout.and_then(timespec).as_ref())
+            }
+            Self::Polling(sleep) => {
+                let timeout = timeout.unwrap_or(Duration::MAX).min(Self::POLL_INTERVAL);
+                sleep(&progress.observe().into(), seen, timespec(timeout).as_ref())
+            }
+        }
+    }
+}
+
+/// Runs `work` with thread cancellation off. Closing a file is a cancellation point, and a C
+/// program's thread must not end holding a lock.
 #[allow(unsafe_code)]
 pub(super) fn uncancellable<R>(work: impl FnOnce() -> R) -> R {
     const PTHREAD_CANCEL_DISABLE: i32 = 1;
@@ -64,7 +103,7 @@ impl Blocking {
 
 /// Why a wait ended without progress.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Halt {
+pub(super) enum WaitError {
     TimedOut,
     Interrupted,
 }
@@ -93,29 +132,29 @@ impl Deadline<'_> {
 
 impl Endpoint {
     #[inline]
-    pub(super) fn send_progress(&self) -> Progress<'_> {
-        Progress { count: &self.daemon.send_progress, sleeper: &self.client.send_sleeper }
+    pub(super) fn send_progress(&self) -> ClientProgress<'_> {
+        ClientProgress::new(self.daemon.send_progress(), &self.client.send_sleeper)
     }
 
     #[inline]
-    pub(super) fn receive_progress(&self) -> Progress<'_> {
-        Progress { count: &self.daemon.receive_progress, sleeper: &self.client.receive_sleeper }
+    pub(super) fn receive_progress(&self) -> ClientProgress<'_> {
+        ClientProgress::new(self.daemon.receive_progress(), &self.client.receive_sleeper)
     }
 
-    /// Waits until `progress` differs from `seen`, or a little less.
+    /// Waits until `progress` differs from `seen`, or sleeps once. It may return early.
     pub(super) fn wait(
         &self,
-        progress: Progress<'_>,
+        progress: ClientProgress<'_>,
         seen: u32,
         spinner: &Spinner,
         deadline: &mut Deadline<'_>,
-    ) -> Result<(), Halt> {
+    ) -> Result<(), WaitError> {
         let start = Instant::now();
         let end = deadline.get(start);
         if end.is_some_and(|end| start >= end) {
-            return Err(Halt::TimedOut);
+            return Err(WaitError::TimedOut);
         }
-        let budget = spinner.budget(Duration::from_nanos(self.table.spin.load(Relaxed)), start);
+        let budget = spinner.budget(Duration::from_nanos(self.table.spin().load(Relaxed)), start);
         if !budget.is_zero() {
             let mut now = start;
             while progress.observe() == seen && now - start < budget {
@@ -127,11 +166,9 @@ impl Endpoint {
                 return Ok(());
             }
         }
-        let left =
-            end.and_then(|end| end.saturating_duration_since(Instant::now()).try_into().ok());
-        progress.announce_sleep();
-        match (self.sleep)(progress.count, seen, left.as_ref()) {
-            Err(Errno::INTR) => Err(Halt::Interrupted),
+        let left = end.map(|end| end.saturating_duration_since(Instant::now()));
+        match self.sleeper.sleep(progress, seen, left) {
+            Err(Errno::INTR) => Err(WaitError::Interrupted),
             _ => Ok(()),
         }
     }
@@ -139,48 +176,54 @@ impl Endpoint {
     /// Makes sure that the daemon will look at this socket.
     #[inline(always)]
     pub(super) fn notify(&self, fd: BorrowedFd<'_>) {
-        self.doorbell().notify(|| self.ring(fd));
+        self.doorbell().notify(|| self.ring_doorbell(fd));
     }
 
     #[inline(always)]
-    pub(super) fn doorbell(&self) -> Doorbell<'_> {
-        Doorbell { parked: &self.daemon.parked, rung: &self.client.rung }
+    pub(super) fn doorbell(&self) -> ClientDoorbell<'_> {
+        ClientDoorbell::new(self.daemon.parked(), &self.client.rung)
     }
 
     #[cold]
-    pub(super) fn ring(&self, fd: BorrowedFd<'_>) -> bool {
-        // The daemon cannot read past a plug, so a new plug replaces it and serves as the bell.
-        let sent = if self.is_plugged() { self.send_plug(fd) } else { self.post(fd, &[]) };
-        // With a full queue the daemon has a bell already, and a new daemon looks at every socket.
+    pub(super) fn ring_doorbell(&self, fd: BorrowedFd<'_>) -> bool {
+        // The daemon leaves a write blocker unread, and so cannot see a datagram behind it. A new
+        // blocker, with a new number, makes it read the old one.
+        let sent = if self.has_write_blocker() {
+            self.send_write_blocker(fd)
+        } else {
+            self.send_to_doorbell(fd, &[])
+        };
+        // If its queue is full the daemon will wake anyway, and a new daemon looks at every socket.
         matches!(sent, Ok(()) | Err(Errno::AGAIN | Errno::CONNREFUSED))
     }
 
-    pub(super) fn is_plugged(&self) -> bool {
-        self.client.plug.load(SeqCst) != self.daemon.unplugged.load(SeqCst)
+    pub(super) fn has_write_blocker(&self) -> bool {
+        self.client.plug.load(SeqCst) != self.daemon.unplugged().load(SeqCst)
     }
 
-    /// Makes the descriptor unwritable until the daemon sees the condition in the client's page.
-    pub(super) fn plug(&self, fd: BorrowedFd<'_>) {
-        if self.is_plugged() {
+    /// Sends a write blocker, which makes the descriptor unwritable until the daemon sees the
+    /// condition in the client's page.
+    pub(super) fn block_writes(&self, fd: BorrowedFd<'_>) {
+        if self.has_write_blocker() {
             self.notify(fd);
         } else {
             // Without a daemon the descriptor stays writable, and callers are refused again.
-            let _ = self.send_plug(fd);
+            let _ = self.send_write_blocker(fd);
         }
     }
 
-    fn send_plug(&self, fd: BorrowedFd<'_>) -> Result<(), Errno> {
+    fn send_write_blocker(&self, fd: BorrowedFd<'_>) -> Result<(), Errno> {
         let before = self.client.plug.fetch_add(1, SeqCst);
         let number = before.wrapping_add(1);
-        let mut plug = [0; PLUG_LEN];
-        plug[..4].copy_from_slice(&number.to_ne_bytes());
-        self.post(fd, &plug).inspect_err(|_| {
+        let mut blocker = [0; PLUG_LEN];
+        blocker[..4].copy_from_slice(&number.to_ne_bytes());
+        self.send_to_doorbell(fd, &blocker).inspect_err(|_| {
             let _ = self.client.plug.compare_exchange(number, before, SeqCst, SeqCst);
         })
     }
 
-    fn post(&self, fd: BorrowedFd<'_>, bytes: &[u8]) -> Result<(), Errno> {
-        let to = signal::doorbell_address(self.daemon.doorbell.load(SeqCst))?;
+    fn send_to_doorbell(&self, fd: BorrowedFd<'_>, bytes: &[u8]) -> Result<(), Errno> {
+        let to = signal::doorbell_address(self.daemon.doorbell().load(SeqCst))?;
         rustix::net::sendto(fd, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL, &to).map(drop)
     }
 }

@@ -77,7 +77,10 @@ impl SharedIp {
 
     /// Writes it.
     pub fn set(&self, address: IpAddr) {
-        let bits = to_bits(address);
+        self.set_bits(to_bits(address));
+    }
+
+    pub(super) fn set_bits(&self, bits: u128) {
         self.0[0].store(bits as u64, Ordering::Relaxed);
         self.0[1].store((bits >> 64) as u64, Ordering::Relaxed);
     }

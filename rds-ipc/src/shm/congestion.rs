@@ -3,6 +3,8 @@
 //! ```text
 //! 0: header    64: an address for each entry    256 KiB: an 8 KiB map for each entry
 //! ```
+//!
+//! The last addresses, while no map needs them, hold the daemon's [`Routes`](super::Routes).
 
 #![allow(unsafe_code)]
 
@@ -23,9 +25,14 @@ pub struct CongestionTable {
     pub spin: AtomicU64,
     /// Entries from this one on are unused. Zero while nothing is congested.
     pub used: AtomicU32,
-    /// Nonzero if the daemon may refuse a destination, so that clients should ask about new ones.
+    /// Nonzero if the daemon may refuse a destination, so that clients should check new ones.
+    /// [`Routes::publish`](super::Routes::publish) sets it.
     pub vet_routes: AtomicU32,
-    spare: [AtomicU64; 3],
+    /// How many rules the published routes have.
+    pub(super) route_rules: AtomicU64,
+    /// A checksum of those rules.
+    pub(super) route_checksum: AtomicU64,
+    spare: AtomicU64,
     /// Whose map each entry is. An unused entry's map is all zeros.
     pub addresses: [SharedIp; Self::ENTRIES],
     /// Port `p` is bit `p % 64` of word `p / 64`.
@@ -47,6 +54,8 @@ impl CongestionTable {
         })
     }
 }
+
+const _: () = assert!(std::mem::offset_of!(CongestionTable, addresses) == 64);
 
 // SAFETY: `repr(C)`, a preamble first, and only atomics.
 unsafe impl Page for CongestionTable {

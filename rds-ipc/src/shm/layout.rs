@@ -7,7 +7,8 @@
 //!
 //! Both are sparse: an idle socket has two pages of each. Words that change with every message or
 //! batch have a cache line to themselves. The layout is part of the compatibility promise: spare
-//! words read as zero and can be given a meaning, and anything else needs a new [`LAYOUT`].
+//! words read as zero and can be given a meaning, and anything else needs a new
+//! [`LAYOUT`](super::LAYOUT).
 
 #![allow(unsafe_code)]
 
@@ -15,10 +16,8 @@ use rds_proto::TransportKind;
 
 use super::address::{SharedAddr, SharedIp};
 use super::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering};
-use super::{Head, Page, QueuePage, RingStarts, RobustMutex};
+use super::{Head, Page, Preamble, QueuePage, RingStarts, RobustMutex};
 
-/// The version of every file in the state folder.
-pub const LAYOUT: u32 = 1;
 /// How many addresses one socket can have unacknowledged messages for.
 pub const MAX_DESTINATIONS: usize = 4096;
 
@@ -32,41 +31,6 @@ pub fn charge(payload: usize) -> u64 {
 #[inline]
 pub fn total_send_limit(send_buffer: u64) -> u64 {
     send_buffer.saturating_mul(32).clamp(16 << 20, 256 << 20)
-}
-
-/// The first bytes of every file.
-#[derive(Debug)]
-#[repr(C)]
-pub struct Preamble {
-    magic: AtomicU64,
-    layout: AtomicU64,
-}
-
-impl Preamble {
-    /// Marks a file as whole. Until then it counts as never made.
-    pub fn seal<P: Page>(&self) {
-        self.layout.store(LAYOUT.into(), Ordering::Relaxed);
-        self.magic.store(u64::from_le_bytes(P::MAGIC), Ordering::Release);
-    }
-
-    /// Whether it still has the magic number of a `P`.
-    #[inline]
-    pub fn is_sealed<P: Page>(&self) -> bool {
-        self.magic.load(Ordering::Acquire) == u64::from_le_bytes(P::MAGIC)
-    }
-
-    /// Says what is wrong, unless it is a `P` of this layout.
-    pub fn check<P: Page>(&self) -> Result<(), String> {
-        if !self.is_sealed::<P>() {
-            return Err("its magic number is wrong".into());
-        }
-        match self.layout.load(Ordering::Relaxed) {
-            layout if layout == u64::from(LAYOUT) => Ok(()),
-            layout => {
-                Err(format!("it has layout version {layout}, and this release knows {LAYOUT}"))
-            }
-        }
-    }
 }
 
 /// Starts a new cache line.
@@ -118,7 +82,7 @@ pub struct ClientPage {
     pub send_timeout: AtomicU64,
     /// Nanoseconds, or zero for none.
     pub receive_timeout: AtomicU64,
-    /// The lane.
+    /// The type of service, which selects the lane.
     pub tos: AtomicU32,
     /// Nonzero to be told of messages that found no socket.
     pub report_undelivered: AtomicU32,
@@ -140,29 +104,30 @@ pub struct ClientPage {
     pub receive_sleeper: AtomicU32,
     /// Nonzero while the application waits inside `recv` rather than on the descriptor.
     pub blocking_reader: AtomicU32,
-    /// Tokens drained from the descriptor.
+    /// [Tokens](super::signal::Tokens) drained from the descriptor.
     pub tokens_taken: AtomicU32,
-    /// The number of the latest plug.
+    /// The number of the latest write blocker: see [`PLUG_LEN`](super::signal::PLUG_LEN).
     pub plug: AtomicU32,
-    /// The slot whose lack of room the plug stands for.
+    /// The slot that must have room before the daemon removes the write blocker.
     pub plug_slot: AtomicU32,
-    /// If nonzero, the plug stands until `send_progress` differs from the low half of this.
+    /// If nonzero, the write blocker stays until `send_progress` differs from the low half of this.
     pub plug_progress: AtomicU64,
-    /// Bit `slot % 64` for each slot refused since a plug was last pulled.
+    /// Bit `slot % 64` for each slot refused since a write blocker was last removed.
     pub refused_slots: AtomicU64,
-    /// The complement of the congestion table's count of clearings when a send was refused.
+    /// The congestion table's `clearings` when a send was refused, inverted, so that the maximum is
+    /// the earliest refusal and zero is none.
     pub congested_since: AtomicU64,
     /// Bit `port % 64` for each port that refused a send that would not wait.
     pub congested_ports: AtomicU64,
     /// The bits of `congested_ports` that have cleared since, for a monitoring socket.
     pub congestion_cleared: AtomicU64,
-    /// Nonzero while a token stands only for the end of congestion.
+    /// Nonzero while the descriptor is readable only to signal the end of congestion.
     pub hinted: AtomicU32,
 
     _sender: Line,
     /// Held while sending.
     pub send_lock: RobustMutex,
-    /// The charges ever sent.
+    /// The total [`charge`] of all messages ever sent.
     pub sent: AtomicU64,
     /// The slot, old head, old slot total and old `sent` of the send in progress, which let the
     /// next holder of the lock repair the totals if this one dies.
@@ -245,7 +210,7 @@ pub struct DaemonPage {
     pub parked: AtomicU32,
     /// Tokens sent to the descriptor, or about to be.
     pub tokens_sent: AtomicU32,
-    /// The number of the latest plug pulled.
+    /// The number of the latest write blocker that the daemon has removed.
     pub unplugged: AtomicU32,
     /// Nonzero while the daemon waits for the receive ring to drain.
     pub congested: AtomicU32,

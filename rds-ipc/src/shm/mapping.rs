@@ -11,33 +11,27 @@ use std::ptr::{self, NonNull};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use super::{Preamble, Ring, RingStarts};
+use super::{Page, Preamble, QueuePage, Ring};
 
-/// What a mapping allows.
+/// What a mapping may do to its file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
-    /// Loads only.
+    /// Loads only. Prefer a [`ReadOnlyMapping`](super::ReadOnlyMapping), whose type says so.
+    ///
+    /// A [`Mapping`] cannot keep its user from storing, so this one is copy-on-write. Loads follow
+    /// the file. A store never reaches the file: it goes to a private copy of that page of memory,
+    /// which no longer follows it. The ring has no room for a producer.
     Read,
     /// Loads and stores.
     Write,
 }
 
-/// The typed start of a mapped file.
-///
-/// # Safety
-/// The type is `repr(C)`, starts with a [`Preamble`], is valid for any bytes, has only fields with
-/// interior mutability, and is no larger than `MAPPED`.
-pub unsafe trait Page: Sync {
-    /// Tells this kind of file from the others.
-    const MAGIC: [u8; 8];
-    /// Bytes of address space. The file is usually far shorter.
-    const MAPPED: usize;
-}
-
-/// A file that is shared through memory.
+/// A file that is shared through memory. As with any mapping, touching it beyond the file's end
+/// raises `SIGBUS`.
 #[derive(Debug)]
 pub struct Mapping<P: Page> {
     base: NonNull<u8>,
+    access: Access,
     page: PhantomData<P>,
 }
 
@@ -49,20 +43,33 @@ unsafe impl<P: Page> Sync for Mapping<P> {}
 impl<P: Page> Mapping<P> {
     /// Maps a file without looking at it. The descriptor is not kept.
     pub fn new(file: BorrowedFd<'_>, access: Access) -> io::Result<Self> {
-        let protection = match access {
-            Access::Read => ProtFlags::READ,
-            Access::Write => ProtFlags::READ | ProtFlags::WRITE,
+        let sharing = match access {
+            Access::Read => MapFlags::PRIVATE | MapFlags::NORESERVE,
+            Access::Write => MapFlags::SHARED,
         };
+        Self::map(file, access, ProtFlags::READ | ProtFlags::WRITE, sharing)
+    }
+
+    /// Maps a file so that a store would fault. The result must not reach code that could store.
+    pub(super) fn write_protected(file: BorrowedFd<'_>) -> io::Result<Self> {
+        Self::map(file, Access::Read, ProtFlags::READ, MapFlags::SHARED)
+    }
+
+    fn map(
+        file: BorrowedFd<'_>,
+        access: Access,
+        protection: ProtFlags,
+        sharing: MapFlags,
+    ) -> io::Result<Self> {
         // SAFETY: the kernel picks the address, so no existing memory is affected.
-        let base =
-            unsafe { mm::mmap(ptr::null_mut(), P::MAPPED, protection, MapFlags::SHARED, file, 0)? };
+        let base = unsafe { mm::mmap(ptr::null_mut(), P::MAPPED, protection, sharing, file, 0)? };
         // SAFETY: advice about this mapping, which changes no contents. A core dump would
         // otherwise walk every hole.
         let _ = unsafe { mm::madvise(base, P::MAPPED, Advice::LinuxDontDump) };
         // SAFETY: as above. On a disk's file system, read-ahead would fill the holes.
         let _ = unsafe { mm::madvise(base, P::MAPPED, Advice::Random) };
         let base = NonNull::new(base.cast()).ok_or(io::ErrorKind::AddrNotAvailable)?;
-        Ok(Self { base, page: PhantomData })
+        Ok(Self { base, access, page: PhantomData })
     }
 
     /// The magic number and layout version.
@@ -99,7 +106,11 @@ impl<P: Page> Mapping<P> {
 
     /// Gives pages to part of a sparse file, so that a full file system is an error, not a signal.
     pub fn populate(&self, range: Range<usize>) -> bool {
-        self.fault_in(range, Advice::LinuxPopulateWrite)
+        match self.access {
+            // Populating for writes would make private copies of the pages.
+            Access::Read => self.populate_to_read(range),
+            Access::Write => self.fault_in(range, Advice::LinuxPopulateWrite),
+        }
     }
 
     /// The same through a read-only mapping: on tmpfs, reading a hole takes a page too.
@@ -120,13 +131,24 @@ impl<P: Page> Mapping<P> {
     }
 
     /// Frees the file's pages from `offset` on. They read as zeros afterwards.
+    /// With [`Access::Read`] it does nothing.
     pub fn discard_from(&self, offset: usize) {
+        if self.access == Access::Read {
+            return;
+        }
         let start = offset.next_multiple_of(rustix::param::page_size()).min(P::MAPPED);
         // SAFETY: the range is inside the mapping, whose contents are valid as zeros.
         let _ = unsafe {
             let at = self.base.as_ptr().add(start).cast();
             mm::madvise(at, P::MAPPED - start, Advice::LinuxRemove)
         };
+    }
+
+    /// Drops the private copies that stores have made, so that every page follows the file again.
+    pub(crate) fn forget_stores(&self) {
+        // SAFETY: the range is the mapping. Its contents revert to the file's, and are all atomics
+        // that another process may change at any time anyway.
+        let _ = unsafe { mm::madvise(self.base.as_ptr().cast(), P::MAPPED, Advice::LinuxDontNeed) };
     }
 }
 
@@ -147,21 +169,6 @@ impl<P: Page> Drop for Mapping<P> {
     }
 }
 
-/// A [`Page`] that a [`Ring`] follows in the file.
-pub trait QueuePage: Page {
-    /// Where the ring's space begins.
-    const RING_OFFSET: usize;
-    /// The largest ring holds `4096 << MAX_ORDER` bytes.
-    const MAX_ORDER: u8;
-    /// What [`Page::MAPPED`] must be.
-    const FILE_LEN: usize = Self::RING_OFFSET + Ring::span(Self::MAX_ORDER).end;
-    /// The end of the smallest ring. An idle queue has no pages beyond it.
-    const IDLE_LEN: usize = Self::RING_OFFSET + Ring::span(0).end;
-
-    /// The ring's table.
-    fn starts(&self) -> &RingStarts;
-}
-
 /// A mapped file with a ring in it.
 pub trait QueueFile {
     /// The ring.
@@ -173,6 +180,7 @@ impl<P: QueuePage> QueueFile for Mapping<P> {
     fn ring(&self) -> Ring<'_> {
         const { assert!(size_of::<P>() <= P::RING_OFFSET && P::FILE_LEN == P::MAPPED) };
         // SAFETY: by the assertion the ring's space lies inside the mapping, clear of the page.
-        unsafe { Ring::new(self.base.add(P::RING_OFFSET), self.starts(), P::MAX_ORDER) }
+        let ring = unsafe { Ring::new(self.base.add(P::RING_OFFSET), self.starts(), P::MAX_ORDER) };
+        ring.writable_if(self.access == Access::Write)
     }
 }

@@ -3,24 +3,32 @@
 //! Each socket has two files: one that the client writes ([`ClientPage`] and the send ring), and
 //! one that it can only read ([`DaemonPage`] and the receive ring). All sockets also read one
 //! [`CongestionTable`]. The files outlive the daemon.
+//!
+//! A file that may be written is a [`Mapping`], and one that may not is a [`ReadOnlyMapping`].
 
 pub mod address;
 mod congestion;
 mod layout;
 mod mapping;
 mod mutex;
+mod page;
+mod read_only;
 pub mod record;
 mod ring;
+mod routes;
 pub mod signal;
 
 pub use congestion::CongestionTable;
 pub use layout::{
-    ClientPage, DaemonPage, Destination, LAYOUT, MAX_DESTINATIONS, Preamble, ReadCursor, charge,
-    total_send_limit,
+    ClientPage, DaemonPage, Destination, MAX_DESTINATIONS, ReadCursor, charge, total_send_limit,
 };
-pub use mapping::{Access, Mapping, Page, QueueFile, QueuePage};
+pub use mapping::{Access, Mapping, QueueFile};
 pub use mutex::{RobustGuard, RobustMutex};
+pub use page::{LAYOUT, Page, Preamble, QueuePage};
+pub(crate) use read_only::{ClientDoorbell, ClientProgress, ClientTokens};
+pub use read_only::{ReadOnly, ReadOnlyMapping};
 pub use ring::{Corrupt, Head, Record, Ring, RingStarts, Space};
+pub use routes::Routes;
 
 /// The atomics in use, so that `rds-loom` can compile the ring and the signals on loom's.
 pub mod atomic {

@@ -43,7 +43,19 @@ impl RobustMutex {
     #[inline]
     pub fn lock(&self) -> Option<RobustGuard<'_>> {
         // SAFETY: the socket's creator initialised it.
-        let inherited = match unsafe { libc::pthread_mutex_lock(self.0.get()) } {
+        self.guard(unsafe { libc::pthread_mutex_lock(self.0.get()) })
+    }
+
+    /// `None` if any thread holds it.
+    pub(crate) fn try_lock(&self) -> Option<RobustGuard<'_>> {
+        // SAFETY: the socket's creator initialised it.
+        self.guard(unsafe { libc::pthread_mutex_trylock(self.0.get()) })
+    }
+
+    /// `outcome` is what the call that tried to lock it returned.
+    #[inline]
+    fn guard(&self, outcome: libc::c_int) -> Option<RobustGuard<'_>> {
+        let inherited = match outcome {
             0 => false,
             libc::EOWNERDEAD => {
                 // SAFETY: this thread now holds it.

@@ -84,6 +84,8 @@ pub struct Ring<'a> {
     base: NonNull<u8>,
     starts: &'a RingStarts,
     max_order: u8,
+    /// How many of the rings a producer may write: all, or none in a read-only mapping.
+    writable_orders: u8,
 }
 
 /// A record's body. The other side may be hostile and change it at any time.
@@ -123,7 +125,13 @@ impl<'a> Ring<'a> {
     /// below 16. There is one producer at a time.
     #[inline]
     pub unsafe fn new(base: NonNull<u8>, starts: &'a RingStarts, max_order: u8) -> Self {
-        Self { base, starts, max_order }
+        Self { base, starts, max_order, writable_orders: max_order + 1 }
+    }
+
+    /// Unless `writable`, the ring never stores to its memory, and so has no room for a producer.
+    #[inline]
+    pub(crate) fn writable_if(self, writable: bool) -> Self {
+        Self { writable_orders: if writable { self.writable_orders } else { 0 }, ..self }
     }
 
     #[inline]
@@ -151,7 +159,7 @@ impl<'a> Ring<'a> {
         grow: impl FnOnce(Range<usize>) -> bool,
     ) -> Option<Space<'a>> {
         let (order, position, need) = (head.order(), head.position(), footprint(len));
-        if order > self.max_order {
+        if order >= self.writable_orders {
             return None;
         }
         let size = SMALLEST << order;
@@ -200,7 +208,9 @@ impl<'a> Ring<'a> {
     /// The head that puts an empty queue back in its smallest ring. It differs from every recent
     /// head, so a producer that raced with the trim fails to publish.
     pub fn trimmed(&self, head: Head) -> Head {
-        self.start(0).store(head.position(), Relaxed);
+        if self.writable_orders > 0 {
+            self.start(0).store(head.position(), Relaxed);
+        }
         Head((head.0 & !Head::TRIMMING).wrapping_add(Head::TRIM_COUNT)).moved(0, head.position())
     }
 

@@ -9,7 +9,9 @@ use rustix::net::SocketAddrUnix;
 use super::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use super::atomic::{AtomicU32, fence};
 
-/// Bytes in a plug. One makes the application's descriptor unwritable, and a second still fits.
+/// Bytes in a write blocker, which released names call a plug: a datagram from the client that the
+/// daemon leaves unread, so that it fills the descriptor's send buffer. One makes the application's
+/// descriptor unwritable, and a second still fits.
 pub const PLUG_LEN: usize = 1024;
 /// Tokens that may wait in a descriptor. Linux queues ten datagrams by default.
 pub const MAX_TOKENS: u32 = 8;
@@ -23,7 +25,8 @@ pub fn doorbell_address(name: u64) -> rustix::io::Result<SocketAddrUnix> {
     SocketAddrUnix::new_abstract_name(&text)
 }
 
-/// The client wakes a daemon that has stopped watching its socket.
+/// The client wakes a daemon that has stopped polling its socket. It rings by sending a datagram
+/// from its descriptor to the socket at [`doorbell_address`].
 #[derive(Clone, Copy, Debug)]
 pub struct Doorbell<'a> {
     /// The daemon's word: odd while it does not watch.
@@ -49,7 +52,8 @@ impl Doorbell<'_> {
         }
     }
 
-    /// Daemon: stops watching, unless `has_work` turns out true. Returns whether it stopped.
+    /// Daemon: parks the socket, that is, stops watching it, unless `has_work` turns out true.
+    /// Returns whether it stopped.
     pub fn park(self, has_work: impl FnOnce() -> bool) -> bool {
         self.parked.store(self.parked.load(Relaxed).wrapping_add(1) | 1, Relaxed);
         fence(SeqCst);
@@ -76,7 +80,8 @@ pub struct Progress<'a> {
 }
 
 impl Progress<'_> {
-    /// Client, before looking at the queues: the value to sleep on if they disappoint.
+    /// Client, before looking at the queues: the value to sleep on if they have no message or no
+    /// room.
     #[inline]
     pub fn observe(self) -> u32 {
         // Acquires the release in `advance`.
@@ -117,7 +122,7 @@ pub struct Tokens<'a> {
 /// What the reader must do next about its tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Settling {
-    /// The descriptor is right.
+    /// The descriptor is readable only if there is something to read.
     Done,
     /// A token is announced and has not arrived or been withdrawn yet: try again.
     InFlight,
@@ -172,7 +177,8 @@ impl Tokens<'_> {
         }
     }
 
-    /// Client: forgets tokens that a dead daemon announced, or that something else has read.
+    /// Client: writes off, that is, stops expecting, tokens that a dead daemon announced, or that
+    /// something else has read.
     pub fn write_off(self) {
         self.taken.store(self.sent.load(Relaxed), Relaxed);
     }
