@@ -36,7 +36,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     if fd < 0 {
         return Err(io::Error::last_os_error().into());
     }
-    // SAFETY: the descriptor is new. This type only lends it libc's `send` and `recv`.
+    // SAFETY: the descriptor is new. This type is used only to call libc's `send` and `recv`.
     let socket = unsafe { UdpSocket::from_raw_fd(fd) };
     let (fd, endpoint) = (socket.as_fd(), Endpoint::adopt(socket.as_fd())?);
     socket.connect(endpoint.bind(fd, "127.0.0.1:0".parse()?, None)?)?;

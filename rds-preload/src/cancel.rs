@@ -1,127 +1,27 @@
 //! Calls that never return: `pthread_cancel`, and `longjmp` out of a signal handler.
 //!
 //! Cancellation unwinds the stack, which Rust allows only through frames without destructors. So a
-//! thread can be cancelled in three places alone: on entering a call, in [`sleep`], and inside the
-//! libc function that a call is passed on to.
-
-use std::ffi::c_void;
-use std::mem::MaybeUninit;
-use std::ptr;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+//! thread can be cancelled in three places alone: on entering a call, while a blocked call sleeps
+//! (`registry/sleep.rs`), and inside the libc function that a call is passed on to.
 
 use libc::c_int;
-use rustix::io::Errno;
-use rustix::thread::futex::{self, Wait, WaitFlags, WaitPtr, WaitvFlags};
-use rustix::time::{ClockId, Timespec, clock_gettime};
 
-use crate::{Result, registry};
+use crate::errno;
 
 const CANCEL_DISABLE: c_int = 1;
-const CANCEL_ASYNCHRONOUS: c_int = 1;
-
-thread_local! {
-    /// A second futex in every sleep. Nobody wakes it: the kernel compares it again on a restart.
-    static DISTURBED: AtomicU32 = const { AtomicU32::new(0) };
-}
-
-/// Room for libc's `struct _pthread_cleanup_buffer`.
-type Cleanup = MaybeUninit<[usize; 4]>;
 
 unsafe extern "C-unwind" {
     /// Ends the thread if it has been cancelled.
     pub safe fn pthread_testcancel();
     safe fn pthread_setcancelstate(state: c_int, before: &mut c_int) -> c_int;
-    fn pthread_setcanceltype(kind: c_int, before: &mut c_int) -> c_int;
-    fn _pthread_cleanup_push(at: *mut Cleanup, run: extern "C" fn(*mut c_void), with: *mut c_void);
-    fn _pthread_cleanup_pop(at: *mut Cleanup, run: c_int);
-}
-
-/// This thread's `errno`.
-#[inline]
-pub fn errno() -> c_int {
-    // SAFETY: libc gives each thread a valid location.
-    unsafe { *libc::__errno_location() }
-}
-
-/// Sets it.
-#[inline]
-pub fn set_errno(value: c_int) {
-    // SAFETY: libc gives each thread a valid location.
-    unsafe { *libc::__errno_location() = value };
 }
 
 /// Runs work that owns things or uses libc: it cannot be cancelled, and leaves `errno` alone.
-pub fn shielded<R>(work: impl FnOnce() -> R) -> R {
-    let (errno, mut state) = (errno(), 0);
+pub fn uncancellable<R>(work: impl FnOnce() -> R) -> R {
+    let (errno, mut state) = (errno::get(), 0);
     pthread_setcancelstate(CANCEL_DISABLE, &mut state);
     let result = work();
     pthread_setcancelstate(state, &mut 0);
-    set_errno(errno);
+    errno::set(errno);
     result
-}
-
-/// Waits on a futex as a blocked socket call would.
-#[inline(never)]
-pub fn sleep(word: &AtomicU32, seen: u32, timeout: Option<&Timespec>) -> Result<()> {
-    extern "C" fn abandon(_: *mut c_void) {
-        registry::abandon_call();
-    }
-    let mut cleanup = Cleanup::uninit();
-    // SAFETY: the buffer outlives its registration: glibc also removes it, and runs `abandon`, when
-    // cancellation or `longjmp` leaves this frame.
-    unsafe { _pthread_cleanup_push(&raw mut cleanup, abandon, ptr::null_mut()) };
-    // SAFETY: it has no destructor, and so lasts as long as this thread.
-    let disturbed = unsafe { &*DISTURBED.with(ptr::from_ref) };
-    let result = match disturbed.load(Relaxed) {
-        0 => sleep_cancellably(word, seen, disturbed, timeout),
-        _ => Err(Errno::AGAIN),
-    };
-    disturbed.store(0, Relaxed);
-    // SAFETY: it is the latest one pushed.
-    unsafe { _pthread_cleanup_pop(&raw mut cleanup, 0) };
-    result
-}
-
-/// From a signal handler: ends the sleep that the call beneath it will restart, or is about to begin.
-pub fn disturb_sleep() {
-    DISTURBED.with(|disturbed| disturbed.store(1, Relaxed));
-}
-
-/// Unwinding may start at any instruction here, so it must stay a function with no landing pad.
-#[inline(never)]
-fn sleep_cancellably(
-    word: &AtomicU32,
-    seen: u32,
-    disturbed: &AtomicU32,
-    timeout: Option<&Timespec>,
-) -> Result<()> {
-    static HAS_WAITV: AtomicBool = AtomicBool::new(true);
-    let end = timeout.and_then(|&timeout| clock_gettime(ClockId::Monotonic).checked_add(timeout));
-    let waits =
-        [wait_on(word, seen, WaitFlags::empty()), wait_on(disturbed, 0, WaitFlags::PRIVATE)];
-    let mut kind = 0;
-    // SAFETY: until the type is restored, the thread holds no lock and makes only system calls.
-    unsafe { pthread_setcanceltype(CANCEL_ASYNCHRONOUS, &mut kind) };
-    // Linux's RDS honours `SA_RESTART` even with a timeout, and of the futex calls only this does.
-    let result = if HAS_WAITV.load(Relaxed) {
-        futex::waitv(&waits, WaitvFlags::empty(), end.as_ref(), ClockId::Monotonic).map(drop)
-    } else {
-        futex::wait(word, futex::Flags::empty(), seen, timeout)
-    };
-    // SAFETY: it is the caller's own type.
-    unsafe { pthread_setcanceltype(kind, &mut 0) };
-    // It came with Linux 5.16, and older seccomp profiles forbid it. The caller tries again.
-    if matches!(result, Err(Errno::NOSYS | Errno::PERM)) {
-        HAS_WAITV.store(false, Relaxed);
-    }
-    result
-}
-
-fn wait_on(word: &AtomicU32, seen: u32, flags: WaitFlags) -> Wait {
-    let mut wait = Wait::new();
-    wait.val = seen.into();
-    wait.uaddr = WaitPtr::new(word.as_ptr().cast());
-    wait.flags = flags | WaitFlags::SIZE_U32;
-    wait
 }

@@ -33,8 +33,8 @@ struct Heap {
     arena: UnsafeCell<[u8; ARENA_LEN]>,
     /// For each free block, the next in its list.
     links: [AtomicU32; ARENA_LEN / SMALLEST],
-    /// The first block of each list, under a count of changes that tells a block which left and
-    /// came back from one that stayed.
+    /// The first block of each list, with a count of changes in the high half against the ABA
+    /// problem.
     free: [AtomicU64; CLASSES],
     used: AtomicUsize,
 }

@@ -3,7 +3,7 @@
 //! [`exports`] holds the functions that replace libc's. They ask the [`registry`] whether a
 //! descriptor is an RDS socket, and if so leave the call to [`socket`], which answers as Linux does.
 //!
-//! The library is a guest in any program, and runs wherever libc's functions may:
+//! The library can be loaded into any program, and has to work wherever libc's functions may:
 //!
 //! - In signal handlers and after `fork`: it takes no lock of its own, and has its own [`heap`].
 //! - In a `vfork` child, which shares its parent's memory but not its descriptors: see [`process`].
@@ -18,6 +18,7 @@ compile_error!("the preload library knows only the x86-64, AArch64 and RISC-V ca
 
 mod abi;
 mod cancel;
+mod errno;
 mod exports;
 mod heap;
 mod process;

@@ -1,4 +1,4 @@
-//! Whose memory this is.
+//! Whether this process owns the library's memory, or runs in its parent's.
 //!
 //! A `vfork` child runs in its parent's memory with descriptors of its own, so what it closes and
 //! duplicates must not change the registry. A `fork` child has a copy, and must.
@@ -21,7 +21,8 @@ fn id() -> i32 {
 fn owner() -> Option<&'static AtomicI32> {
     if OWNER.load(Acquire).is_null() {
         let page = heap::map(size_of::<AtomicI32>());
-        // SAFETY: advice about a new page. Before Linux 4.14 it fails, and `take_over` is all.
+        // SAFETY: advice about a new page. Before Linux 4.14 it fails, and only the
+        // `pthread_atfork` handler records a new owner.
         let _ =
             unsafe { mm::madvise(page.cast(), size_of::<AtomicI32>(), Advice::LinuxWipeOnFork) };
         let _ = OWNER.compare_exchange(ptr::null_mut(), page.cast(), AcqRel, Acquire);
@@ -37,9 +38,10 @@ pub fn take_over() {
     }
 }
 
-/// Whether it is set-user-ID or the like. Whoever shares a socket's memory can crash or subvert its
-/// users, so neither the environment nor an inherited descriptor may then choose that memory.
-pub fn distrusts_parent() -> bool {
+/// Whether the process is in secure-execution mode, as a set-user-ID one is. Whoever shares a
+/// socket's memory can crash or subvert its users, so neither the environment nor an inherited
+/// descriptor may then choose that memory.
+pub fn is_secure_execution() -> bool {
     // SAFETY: it only reads what the kernel passed to the process.
     unsafe { libc::getauxval(libc::AT_SECURE) != 0 }
 }

@@ -148,7 +148,7 @@ pub struct Buffer {
 impl Buffer {
     /// Whether it can be read and written, and viewed as a slice.
     #[inline]
-    pub fn is_sound(&self) -> bool {
+    pub fn is_valid(&self) -> bool {
         self.start.check(self.len).is_ok() && self.len <= isize::MAX as usize
     }
 }

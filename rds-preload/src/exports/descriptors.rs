@@ -3,8 +3,8 @@
 use libc::{FILE, c_int, c_long, c_uint};
 
 use super::interpose;
-use crate::cancel;
 use crate::registry::{self, Descriptor};
+use crate::{cancel, errno};
 
 #[inline]
 fn closing(fd: c_int) {
@@ -67,10 +67,10 @@ fn import(next: impl FnOnce() -> c_int) -> c_int {
 }
 
 fn descriptor_of(stream: *mut FILE) -> c_int {
-    let errno = cancel::errno();
+    let errno = errno::get();
     // SAFETY: the program is about to hand this stream to libc.
     let fd = if stream.is_null() { -1 } else { unsafe { libc::fileno(stream) } };
-    cancel::set_errno(errno);
+    errno::set(errno);
     fd
 }
 
@@ -81,7 +81,7 @@ interpose! {
             // Cancellation between the two steps would leave an open socket unregistered.
             cancel::pthread_testcancel();
             descriptor.closing();
-            match cancel::shielded(|| (next(), cancel::errno())) {
+            match cancel::uncancellable(|| (next(), errno::get())) {
                 (0, _) => 0,
                 (_, errno) => super::finish(Err(rustix::io::Errno::from_raw_os_error(errno))),
             }

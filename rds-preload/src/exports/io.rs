@@ -16,7 +16,7 @@ fn route<R: Returned>(
     next: impl FnOnce() -> R,
     call: impl FnOnce(Socket<'_>) -> Result<R>,
 ) -> R {
-    /// Apart, so that other descriptors do not pay for its stack frame.
+    /// A separate function, so that other descriptors do not pay for its stack frame.
     #[inline(never)]
     fn on_socket<R: Returned>(
         descriptor: Descriptor,
@@ -31,7 +31,8 @@ fn route<R: Returned>(
     }
 }
 
-/// libc's checked function ends the program if `len` is more than the buffer has.
+/// Gives -1 if `len` is more than the buffer has, so that the call goes to libc's checked function,
+/// which ends the program.
 #[inline(always)]
 fn if_it_fits(fd: c_int, len: usize, room: usize) -> c_int {
     if len <= room { fd } else { -1 }

@@ -9,16 +9,16 @@ use std::ptr;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::{Result, cancel};
+use crate::{Result, errno};
 
-/// The definition that one of the library's functions hides.
-struct Hidden {
+/// The next definition of a function that the library replaces, which is usually libc's.
+struct NextSymbol {
     /// With its terminating zero.
     name: &'static str,
     address: AtomicPtr<c_void>,
 }
 
-impl Hidden {
+impl NextSymbol {
     const fn new(name: &'static str) -> Self {
         Self { name, address: AtomicPtr::new(ptr::null_mut()) }
     }
@@ -33,14 +33,14 @@ impl Hidden {
     #[cold]
     fn look_up(&self) -> *mut c_void {
         let name = CStr::from_bytes_with_nul(self.name.as_bytes()).unwrap_or_default();
-        let errno = cancel::errno();
+        let errno = errno::get();
         // SAFETY: the name is a C string.
         let address = unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr()) };
         if address.is_null() {
             // SAFETY: it only clears the message, which the program would take for its own.
             unsafe { libc::dlerror() };
         }
-        cancel::set_errno(errno);
+        errno::set(errno);
         self.address.store(address, Relaxed);
         address
     }
@@ -71,7 +71,7 @@ impl Returned for () {
 #[inline]
 fn finish<R: Returned>(result: Result<R>) -> R {
     result.unwrap_or_else(|errno| {
-        cancel::set_errno(errno.raw_os_error());
+        errno::set(errno.raw_os_error());
         R::failure()
     })
 }
@@ -82,9 +82,9 @@ macro_rules! interpose {
     ($(fn $name:ident($($arg:ident: $kind:ty),*) -> $result:ty = |$next:ident| $body:expr;)*) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C-unwind" fn $name($($arg: $kind),*) -> $result {
-            static HIDDEN: super::Hidden = super::Hidden::new(concat!(stringify!($name), "\0"));
+            static NEXT: super::NextSymbol = super::NextSymbol::new(concat!(stringify!($name), "\0"));
             extern "C" fn on_load() {
-                HIDDEN.address();
+                NEXT.address();
             }
             #[used]
             #[unsafe(link_section = ".init_array")]
@@ -93,7 +93,7 @@ macro_rules! interpose {
             let $next = move || -> $result {
                 type Function = Option<unsafe extern "C-unwind" fn($($kind),*) -> $result>;
                 // SAFETY: it is null, or libc's function of this name and type.
-                match unsafe { std::mem::transmute::<*mut libc::c_void, Function>(HIDDEN.address()) } {
+                match unsafe { std::mem::transmute::<*mut libc::c_void, Function>(NEXT.address()) } {
                     // SAFETY: the arguments are those that the program meant for it.
                     Some(function) => unsafe { function($($arg),*) },
                     None => super::finish(Err(rustix::io::Errno::NOSYS)),

@@ -17,13 +17,14 @@ fn route(
     next: impl FnOnce() -> c_int,
     call: impl FnOnce(Socket<'_>) -> Result<c_int>,
 ) -> c_int {
-    let on_socket = |descriptor: Descriptor| cancel::shielded(|| descriptor.verified()?.with(call));
+    let on_socket =
+        |descriptor: Descriptor| cancel::uncancellable(|| descriptor.verified()?.with(call));
     registry::find(fd).and_then(on_socket).map_or_else(next, finish)
 }
 
 interpose! {
     fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int = |next| match domain {
-        AF_RDS => finish(cancel::shielded(|| open::socket(kind, protocol))),
+        AF_RDS => finish(cancel::uncancellable(|| open::socket(kind, protocol))),
         _ => next(),
     };
     fn socketpair(domain: c_int, kind: c_int, protocol: c_int, pair: User<c_int>) -> c_int =
@@ -38,10 +39,10 @@ interpose! {
         route(fd, next, |socket| names::connect(socket, name, len).map(|()| 0))
     };
     fn getsockname(fd: c_int, name: User<u8>, len: User<socklen_t>) -> c_int = |next| {
-        route(fd, next, |socket| names::local(socket).give(name, len).map(|()| 0))
+        route(fd, next, |socket| names::local(socket).write_to(name, len).map(|()| 0))
     };
     fn getpeername(fd: c_int, name: User<u8>, len: User<socklen_t>) -> c_int = |next| {
-        route(fd, next, |socket| names::peer(socket)?.give(name, len).map(|()| 0))
+        route(fd, next, |socket| names::peer(socket)?.write_to(name, len).map(|()| 0))
     };
     // The descriptor itself refuses `listen` and `accept` in the same way.
     fn shutdown(fd: c_int, how: c_int) -> c_int = |next| route(fd, next, |_| Err(Errno::OPNOTSUPP));

@@ -7,9 +7,8 @@ use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64};
 
 use rds_client::ipc::Endpoint;
 
+use super::borrow;
 use super::pool::{Pool, Pooled};
-use super::{borrow, hazard};
-use crate::cancel;
 
 static ENTRIES: Pool<Entry> = Pool::new();
 
@@ -22,8 +21,10 @@ pub struct Entry {
     endpoint: UnsafeCell<Option<Endpoint>>,
     /// Odd from the last close until the endpoint is freed. It never repeats.
     retirement: AtomicU64,
-    /// A `vfork` child has changed what one of its descriptors means there.
-    pub doubted: AtomicBool,
+    /// A `vfork` child, which shares this memory, has opened or closed a descriptor of the socket.
+    /// The table may then be wrong for one of the two processes, so each call checks its
+    /// descriptor.
+    pub needs_verifying: AtomicBool,
     descriptors: AtomicU32,
     /// A duplicate for calls whose descriptor another thread has closed. As in the kernel, they
     /// carry on, and the socket lives as long as they do.
@@ -39,7 +40,7 @@ impl Default for Entry {
         Self {
             endpoint: None.into(),
             retirement: 0.into(),
-            doubted: false.into(),
+            needs_verifying: false.into(),
             descriptors: 0.into(),
             spare: CLOSED.into(),
             inode: 0.into(),
@@ -54,14 +55,12 @@ fn inode(fd: BorrowedFd<'_>) -> Option<u64> {
 
 impl Entry {
     /// An entry that counts one descriptor.
-    pub fn create(mut endpoint: Endpoint, fd: BorrowedFd<'_>) -> &'static Pooled<Self> {
-        hazard::prepare();
-        endpoint.sleep_with(cancel::sleep);
+    pub fn create(endpoint: Endpoint, fd: BorrowedFd<'_>) -> &'static Pooled<Self> {
         let entry = ENTRIES.claim();
         // SAFETY: it is newly claimed, so nothing leads to it.
         unsafe { *entry.endpoint.get() = Some(endpoint) };
         entry.inode.store(inode(fd).unwrap_or(0), Relaxed);
-        entry.doubted.store(false, Relaxed);
+        entry.needs_verifying.store(false, Relaxed);
         entry.descriptors.store(1, SeqCst);
         entry
     }
@@ -84,12 +83,13 @@ impl Entry {
         self.descriptors.fetch_update(SeqCst, SeqCst, |n| (n > 0).then_some(n + 1)).is_ok()
     }
 
-    /// Counts one fewer.
-    pub fn remove_descriptor(entry: &Pooled<Self>) {
-        if entry.descriptors.fetch_sub(1, SeqCst) == 1 {
-            entry.retirement.fetch_add(1, SeqCst);
-            Self::free_if_retired(entry);
+    /// Counts one fewer. Returns whether it was the last, which retires the entry.
+    pub fn remove_descriptor(&self) -> bool {
+        let last = self.descriptors.fetch_sub(1, SeqCst) == 1;
+        if last {
+            self.retirement.fetch_add(1, SeqCst);
         }
+        last
     }
 
     /// Makes the spare from `fd`, which is about to be closed.
@@ -118,24 +118,18 @@ impl Entry {
         }
     }
 
-    /// Frees the socket if it has no descriptor left and no call uses it. The entry may be stale.
+    /// While the entry waits to be freed, a number that tells this retirement from later ones.
     #[inline]
-    pub fn free_if_retired(entry: &Pooled<Self>) {
-        let retirement = entry.retirement.load(SeqCst);
-        if retirement % 2 == 1 {
-            Self::free(entry, retirement);
-        }
+    pub fn retirement(&self) -> Option<u64> {
+        Some(self.retirement.load(SeqCst)).filter(|retirement| retirement % 2 == 1)
     }
 
-    #[cold]
-    fn free(entry: &Pooled<Self>, retirement: u64) {
-        if hazard::held_here(entry)
-            || hazard::held_elsewhere(entry)
-            || entry
-                .retirement
-                .compare_exchange(retirement, retirement + 1, SeqCst, SeqCst)
-                .is_err()
-        {
+    /// Frees the socket, unless another thread has done so for this retirement.
+    ///
+    /// # Safety
+    /// Since [`Entry::retirement`] gave that number, no hazard was seen to hold the entry.
+    pub unsafe fn free(entry: &Pooled<Self>, retirement: u64) {
+        if entry.retirement.compare_exchange(retirement, retirement + 1, SeqCst, SeqCst).is_err() {
             return;
         }
         // SAFETY: nothing leads to the entry, and the exchange chose this thread alone.

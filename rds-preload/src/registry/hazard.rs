@@ -1,4 +1,5 @@
-//! Keeps a socket mapped while a thread uses it, for the price of two plain stores.
+//! Hazard pointers, which keep a socket mapped while a thread uses it, for the price of two plain
+//! stores.
 //!
 //! A thread names the socket in its [`Hazard`] and then checks that the descriptor still leads
 //! there. A closer unlinks the descriptor and then reads every hazard. That needs a full fence on
@@ -79,7 +80,7 @@ impl Hazard {
         if let Some(entry) = follow(&self.held) {
             self.held.store(ptr::null_mut(), Release);
             light_fence();
-            Entry::free_if_retired(entry);
+            free_if_retired(entry);
         }
     }
 }
@@ -97,8 +98,24 @@ fn foreign() -> impl Iterator<Item = &'static Pooled<Hazard>> {
     HAZARDS.claimed().filter(|&hazard| !own().any(|mine| ptr::eq(mine, hazard)))
 }
 
+/// Frees a socket that has no descriptor left, unless a call still uses it. The entry may have
+/// been freed or reused already.
+#[inline]
+pub fn free_if_retired(entry: &Pooled<Entry>) {
+    #[cold]
+    fn free_if_unused(entry: &Pooled<Entry>, retirement: u64) {
+        if !held_here(entry) && !held_elsewhere(entry) {
+            // SAFETY: every hazard has been read since the retirement.
+            unsafe { Entry::free(entry, retirement) };
+        }
+    }
+    if let Some(retirement) = entry.retirement() {
+        free_if_unused(entry, retirement);
+    }
+}
+
 /// Whether a call on this thread is using the entry.
-pub fn held_here(entry: &Pooled<Entry>) -> bool {
+fn held_here(entry: &Pooled<Entry>) -> bool {
     own().any(|hazard| ptr::eq(hazard.held.load(Relaxed), entry))
 }
 

@@ -5,6 +5,7 @@
 mod entry;
 mod hazard;
 mod pool;
+mod sleep;
 mod start;
 mod table;
 
@@ -14,13 +15,13 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use entry::Entry;
 use hazard::Hazard;
-pub use hazard::abandon_call;
 use pool::Pooled;
 use rds_client::ipc::Endpoint;
 use rustix::io::Errno;
 pub use start::find_sockets;
 use table::{Kind, Slot};
 
+use crate::errno::errno_of;
 use crate::{Result, cancel, process};
 
 /// An RDS socket, for the length of one call. It is one word, so that passing it on costs nothing.
@@ -77,7 +78,7 @@ pub struct Descriptor {
     slot: &'static Slot,
 }
 
-/// All that a call on another kind of descriptor pays.
+/// Looks a descriptor up. This is the only cost added to calls on other kinds of descriptor.
 #[inline]
 pub fn find(fd: RawFd) -> Option<Descriptor> {
     start::ensure();
@@ -90,8 +91,8 @@ impl Descriptor {
     pub fn with<R>(self, call: impl FnOnce(Socket<'_>) -> Result<R>) -> Option<Result<R>> {
         let hazard = Hazard::vacant();
         let entry = match self.hold(hazard) {
-            Some(entry) if !entry.doubted.load(Relaxed) => entry,
-            _ => match self.hold_carefully(hazard)? {
+            Some(entry) if !entry.needs_verifying.load(Relaxed) => entry,
+            _ => match self.hold_verified(hazard)? {
                 Ok(entry) => entry,
                 Err(errno) => return Some(Err(errno)),
             },
@@ -103,7 +104,8 @@ impl Descriptor {
         Some(result)
     }
 
-    /// Spends a system call to notice that the descriptor was closed behind libc's back.
+    /// Spends a system call to notice that the descriptor was closed by a raw system call, which
+    /// the library does not see.
     pub fn verified(self) -> Option<Self> {
         let hazard = Hazard::vacant();
         let stale = self.hold(hazard).is_some_and(|entry| !self.verify(entry));
@@ -119,14 +121,15 @@ impl Descriptor {
         self.slot.is(Kind::Mapped(entry)).then_some(entry)
     }
 
-    /// The hazard stays only with an entry.
+    /// The slow path, which maps an inherited socket and checks the descriptor. The hazard is
+    /// released unless it returns an entry.
     #[cold]
-    fn hold_carefully(self, hazard: &Hazard) -> Option<Result<&'static Pooled<Entry>>> {
+    fn hold_verified(self, hazard: &Hazard) -> Option<Result<&'static Pooled<Entry>>> {
         loop {
             hazard.release();
             match self.slot.get() {
                 Kind::Other => return None,
-                Kind::Inherited => match cancel::shielded(|| self.adopt())? {
+                Kind::Inherited => match cancel::uncancellable(|| self.adopt())? {
                     Ok(()) => {}
                     Err(errno) => return Some(Err(errno)),
                 },
@@ -144,10 +147,10 @@ impl Descriptor {
 
     fn verify(self, entry: &'static Pooled<Entry>) -> bool {
         let genuine = entry.is_behind(self.fd);
-        if (!genuine || entry.doubted.load(Relaxed)) && process::owns_memory() {
-            entry.doubted.store(false, Relaxed);
+        if (!genuine || entry.needs_verifying.load(Relaxed)) && process::owns_memory() {
+            entry.needs_verifying.store(false, Relaxed);
             if !genuine && self.slot.change(Kind::Mapped(entry), Kind::Other) {
-                Entry::remove_descriptor(entry);
+                remove_descriptor(entry);
             }
         }
         genuine
@@ -162,11 +165,11 @@ impl Descriptor {
             return None;
         }
         let entry = match Endpoint::adopt(fd) {
-            Ok(endpoint) => Entry::create(endpoint, fd),
-            Err(error) => return Some(Err(crate::socket::errno_of(&error))),
+            Ok(endpoint) => create_entry(endpoint, fd),
+            Err(error) => return Some(Err(errno_of(&error))),
         };
         if !self.slot.change(Kind::Inherited, Kind::Mapped(entry)) {
-            Entry::remove_descriptor(entry);
+            remove_descriptor(entry);
         }
         Some(Ok(()))
     }
@@ -176,7 +179,7 @@ impl Descriptor {
     pub fn closing(self) {
         let (hazard, owner) = (Hazard::vacant(), process::owns_memory());
         match self.hold(hazard) {
-            Some(entry) if !owner => entry.doubted.store(true, Relaxed),
+            Some(entry) if !owner => entry.needs_verifying.store(true, Relaxed),
             Some(entry)
                 if self.verify(entry) && self.slot.change(Kind::Mapped(entry), Kind::Other) =>
             {
@@ -185,8 +188,8 @@ impl Descriptor {
                 }
                 // SAFETY: `hold` saw it registered, and the hazard stands.
                 unsafe { entry.endpoint() }.announce_close(borrow(self.fd));
-                Entry::remove_descriptor(entry);
-                cancel::disturb_sleep();
+                remove_descriptor(entry);
+                sleep::interrupt_sleep();
             }
             None if owner => drop(self.slot.change(Kind::Inherited, Kind::Other)),
             _ => {}
@@ -220,15 +223,15 @@ pub fn closing(range: RangeInclusive<u32>) -> bool {
 /// Registers a new socket.
 pub fn register(fd: RawFd, endpoint: Endpoint) -> Result<()> {
     start::ensure();
-    let entry = Entry::create(endpoint, borrow(fd));
+    let entry = create_entry(endpoint, borrow(fd));
     // In a `vfork` child, the number may mean something else to the parent.
-    entry.doubted.store(!process::owns_memory(), Relaxed);
+    entry.needs_verifying.store(!process::owns_memory(), Relaxed);
     assign(fd, Kind::Mapped(entry)).then_some(()).ok_or(Errno::NOMEM)
 }
 
 /// Registers a descriptor of unknown origin, if it is an RDS socket.
 pub fn examine(fd: RawFd) {
-    if fd >= 0 && !process::distrusts_parent() && Endpoint::recognise(borrow(fd)).is_some() {
+    if fd >= 0 && !process::is_secure_execution() && Endpoint::recognise(borrow(fd)).is_some() {
         let known = Slot::of(fd).and_then(|slot| Descriptor { fd, slot }.verified());
         if known.is_none_or(|known| known.slot.is(Kind::Other)) {
             assign(fd, Kind::Inherited);
@@ -236,11 +239,24 @@ pub fn examine(fd: RawFd) {
     }
 }
 
-/// Whatever the number stood for before was closed behind libc's back.
+fn create_entry(mut endpoint: Endpoint, fd: BorrowedFd<'_>) -> &'static Pooled<Entry> {
+    hazard::prepare();
+    endpoint.set_futex_wait(sleep::sleep);
+    Entry::create(endpoint, fd)
+}
+
+fn remove_descriptor(entry: &Pooled<Entry>) {
+    if entry.remove_descriptor() {
+        hazard::free_if_retired(entry);
+    }
+}
+
+/// Sets what a descriptor number is. A socket that had the number must have been closed by a raw
+/// system call, and is released.
 fn assign(fd: RawFd, kind: Kind) -> bool {
     let slot = Slot::create(fd);
     if let Kind::Mapped(unreachable) = slot.map_or(kind, |slot| slot.swap(kind)) {
-        Entry::remove_descriptor(unreachable);
+        remove_descriptor(unreachable);
     }
     slot.is_some()
 }

@@ -13,7 +13,7 @@ use super::hazard;
 use crate::{Result, cancel, process};
 
 /// How far to look where `/proc` is missing.
-const BLIND_LIMIT: i32 = 1024;
+const SCAN_LIMIT: i32 = 1024;
 
 static STARTED: AtomicBool = AtomicBool::new(false);
 
@@ -48,14 +48,14 @@ fn start() {
     if !HOOKED.swap(true, SeqCst) {
         hazard::watch_for_thread_exit();
         // SAFETY: the handler is safe in a child, and libc forgets it if the library is unloaded.
-        cancel::shielded(|| unsafe { libc::pthread_atfork(None, None, Some(in_fork_child)) });
+        cancel::uncancellable(|| unsafe { libc::pthread_atfork(None, None, Some(in_fork_child)) });
     }
 }
 
 /// Registers every open RDS socket that is not known yet.
 pub fn find_sockets() {
     if search_proc().is_err() {
-        (0..BLIND_LIMIT).for_each(super::examine);
+        (0..SCAN_LIMIT).for_each(super::examine);
     }
 }
 

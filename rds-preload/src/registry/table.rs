@@ -22,7 +22,7 @@ static LIMIT: AtomicU32 = AtomicU32::new(0);
 /// What a descriptor is.
 #[derive(Clone, Copy)]
 pub enum Kind {
-    /// None of the library's business.
+    /// Not an RDS socket.
     Other,
     /// An RDS socket that came through `exec` or from another process, and is not mapped yet.
     Inherited,

@@ -15,7 +15,7 @@ pub const MAX_LEN: usize = size_of::<libc::sockaddr_storage>();
 
 /// What is wrong with an address. Each call has its own errno for each.
 #[derive(Clone, Copy)]
-pub enum Flaw {
+pub enum AddressError {
     Short,
     Family,
     /// `INADDR_ANY`.
@@ -53,24 +53,24 @@ fn v6(raw: &[u8; V6_LEN]) -> Ipv6Addr {
 
 /// A unicast address. A mapped one becomes IPv4, and only a link-local one keeps its scope.
 #[inline]
-pub fn parse(raw: &[u8]) -> Result<SocketAddr, Flaw> {
-    match c_int::from(u16::from_ne_bytes(*raw.first_chunk().ok_or(Flaw::Short)?)) {
-        libc::AF_INET => match v4(raw.first_chunk().ok_or(Flaw::Short)?) {
-            ip if ip.is_unspecified() => Err(Flaw::Wildcard),
-            ip if ip.is_broadcast() || ip.is_multicast() => Err(Flaw::Group),
+pub fn parse(raw: &[u8]) -> Result<SocketAddr, AddressError> {
+    match c_int::from(u16::from_ne_bytes(*raw.first_chunk().ok_or(AddressError::Short)?)) {
+        libc::AF_INET => match v4(raw.first_chunk().ok_or(AddressError::Short)?) {
+            ip if ip.is_unspecified() => Err(AddressError::Wildcard),
+            ip if ip.is_broadcast() || ip.is_multicast() => Err(AddressError::Group),
             ip => Ok((ip, port(raw)).into()),
         },
-        libc::AF_INET6 => parse_v6(raw.first_chunk().ok_or(Flaw::Short)?),
-        _ => Err(Flaw::Family),
+        libc::AF_INET6 => parse_v6(raw.first_chunk().ok_or(AddressError::Short)?),
+        _ => Err(AddressError::Family),
     }
 }
 
-fn parse_v6(raw: &[u8; V6_LEN]) -> Result<SocketAddr, Flaw> {
+fn parse_v6(raw: &[u8; V6_LEN]) -> Result<SocketAddr, AddressError> {
     let ip = v6(raw).to_canonical();
     let scope = u32::from_ne_bytes([raw[24], raw[25], raw[26], raw[27]]);
     match ip {
-        _ if !rds_client::ipc::shm::address::is_unicast(ip) => Err(Flaw::NotUnicastV6),
-        IpAddr::V6(ip) if ip.is_unicast_link_local() && scope == 0 => Err(Flaw::NoScope),
+        _ if !rds_client::ipc::shm::address::is_unicast(ip) => Err(AddressError::NotUnicastV6),
+        IpAddr::V6(ip) if ip.is_unicast_link_local() && scope == 0 => Err(AddressError::NoScope),
         _ => Ok(scoped((ip, port(raw)).into(), || scope.into())),
     }
 }
@@ -140,7 +140,7 @@ impl Name {
 
     /// Writes as much as `len` allows, and then sets `len` to the whole size.
     #[inline]
-    pub fn give(self, name: User<u8>, len: User<socklen_t>) -> Result<()> {
+    pub fn write_to(self, name: User<u8>, len: User<socklen_t>) -> Result<()> {
         let room = user::length(len.read()?)?;
         self.encode(|raw| {
             match <[u8; V4_LEN]>::try_from(raw) {

@@ -18,7 +18,7 @@ use super::{ask, int_value, names};
 use crate::abi::AF_RDS;
 use crate::registry::Socket;
 use crate::user::{self, Buffer, User};
-use crate::{Result, cancel};
+use crate::{Result, errno};
 
 const SO_RCVTIMEO_OLD: c_int = 20;
 const SO_SNDTIMEO_OLD: c_int = 21;
@@ -57,26 +57,26 @@ pub fn set(socket: Socket<'_>, option: c_int, value: Buffer) -> Result<()> {
         libc::SO_ATTACH_FILTER | libc::SO_ATTACH_BPF => {
             let len = if option == libc::SO_ATTACH_BPF { 4 } else { size_of::<libc::sock_fprog>() };
             int_value(value).and(if value.len == len { Ok(()) } else { Err(Errno::INVAL) })?;
-            socket.turn(Flag::Filtered, true);
+            socket.set_flag(Flag::Filtered, true);
             Ok(())
         }
         libc::SO_DETACH_FILTER => {
             int_value(value)?;
-            if socket.turn(Flag::Filtered, false) { Ok(()) } else { Err(Errno::NOENT) }
+            if socket.set_flag(Flag::Filtered, false) { Ok(()) } else { Err(Errno::NOENT) }
         }
         _ => forward(socket, option, value),
     }
 }
 
 pub fn get(socket: Socket<'_>, option: c_int, value: User<u8>, len: User<socklen_t>) -> Result<()> {
-    let (room, status) = (user::length(len.read()?)?, socket.endpoint.status());
+    let (room, page) = (user::length(len.read()?)?, socket.endpoint.daemon_page());
     let number = match option {
         libc::SO_DOMAIN => AF_RDS,
         libc::SO_TYPE => libc::SOCK_SEQPACKET,
         libc::SO_PROTOCOL => 0,
         libc::SO_ERROR => socket.set(Word::PendingError, 0) as c_int,
-        libc::SO_SNDBUF => (2 * status.send_buffer.load(Relaxed)) as c_int,
-        libc::SO_RCVBUF => (2 * status.receive_buffer.load(Relaxed)) as c_int,
+        libc::SO_SNDBUF => (2 * page.send_buffer().load(Relaxed)) as c_int,
+        libc::SO_RCVBUF => (2 * page.receive_buffer().load(Relaxed)) as c_int,
         libc::SO_PEEK_OFF => return Err(Errno::OPNOTSUPP),
         libc::SO_PEERNAME => {
             return names::peer(socket)?
@@ -127,7 +127,7 @@ fn follow_timestamps(socket: Socket<'_>) -> Result<()> {
         system_call(libc::SYS_getsockopt, socket, option, value, len).is_ok() && on != 0
     };
     let new = is_on(SO_TIMESTAMP_NEW);
-    socket.turn(Flag::NewTimestamps, new);
+    socket.set_flag(Flag::NewTimestamps, new);
     if !(new || is_on(SO_TIMESTAMP_OLD) || is_on(SO_TIMESTAMPNS_OLD)) {
         socket.set(Word::StampedSince, 0);
     } else if socket.get(Word::StampedSince) == 0 {
@@ -154,6 +154,6 @@ fn system_call(
     // SAFETY: the pointers are the program's for this very call, or to locals of the right size.
     match unsafe { libc::syscall(number, fd, level, option, value, len) } {
         0.. => Ok(()),
-        _ => Err(Errno::from_raw_os_error(cancel::errno())),
+        _ => Err(Errno::from_raw_os_error(errno::get())),
     }
 }

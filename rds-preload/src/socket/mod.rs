@@ -17,27 +17,15 @@ mod state;
 use std::os::fd::AsFd;
 
 use libc::c_int;
-use rds_client::ControlError;
 use rds_client::control::{Reply, Report, Request};
 use rds_client::ipc::Blocking;
 use rustix::io::Errno;
 
 use crate::Result;
 use crate::abi::UIO_MAXIOV;
+use crate::errno::errno_of;
 use crate::registry::Socket;
 use crate::user::{Buffer, User};
-
-/// What a failed request to the daemon looks like to the program.
-pub fn errno_of(error: &ControlError) -> Errno {
-    let out_of_descriptors = |(_, error): &(_, std::io::Error)| {
-        Errno::from_io_error(error).filter(|&errno| matches!(errno, Errno::MFILE | Errno::NFILE))
-    };
-    let shortage = match error {
-        ControlError::NoDaemon(tried) => tried.iter().find_map(out_of_descriptors),
-        _ => None,
-    };
-    shortage.unwrap_or(Errno::from_raw_os_error(error.errno()))
-}
 
 fn ask(socket: Socket<'_>, request: &Request) -> Result<Reply> {
     socket.endpoint.call(socket.as_fd(), request).map_err(|error| errno_of(&error))

@@ -7,11 +7,11 @@ use libc::{c_int, socklen_t};
 use rds_client::TransportKind;
 use rustix::io::Errno;
 
-use super::address::{self, Flaw, Name};
-use super::errno_of;
+use super::address::{self, AddressError, Name};
 use super::state::Word;
 use crate::Result;
 use crate::abi::{RDS_TRANS_IB, RDS_TRANS_IWARP, RDS_TRANS_LOOP, RDS_TRANS_NONE, RDS_TRANS_TCP};
+use crate::errno::errno_of;
 use crate::registry::Socket;
 use crate::user::User;
 
@@ -58,11 +58,11 @@ pub fn bind(socket: Socket<'_>, name: User<u8>, len: socklen_t) -> Result<()> {
 }
 
 pub fn connect(socket: Socket<'_>, name: User<u8>, len: socklen_t) -> Result<()> {
-    let address = address::parse(address::import(name, len)?).map_err(|flaw| match flaw {
-        Flaw::Short | Flaw::Group | Flaw::NoScope => Errno::INVAL,
-        Flaw::Family => Errno::AFNOSUPPORT,
-        Flaw::Wildcard => Errno::DESTADDRREQ,
-        Flaw::NotUnicastV6 => Errno::PROTOTYPE,
+    let address = address::parse(address::import(name, len)?).map_err(|error| match error {
+        AddressError::Short | AddressError::Group | AddressError::NoScope => Errno::INVAL,
+        AddressError::Family => Errno::AFNOSUPPORT,
+        AddressError::Wildcard => Errno::DESTADDRREQ,
+        AddressError::NotUnicastV6 => Errno::PROTOTYPE,
     })?;
     check_link(socket, address, Word::LocalScope)?;
     socket.set(Word::PeerScope, address::scope_of(address));
@@ -94,7 +94,7 @@ fn chosen_transport(socket: Socket<'_>) -> Option<c_int> {
 pub(super) fn transport(socket: Socket<'_>) -> c_int {
     let bound = || {
         let loopback = socket.endpoint.local_addr()?.ip().is_loopback();
-        Some(match socket.endpoint.status().transport()? {
+        Some(match socket.endpoint.daemon_page().transport()? {
             TransportKind::Ib => RDS_TRANS_IB,
             TransportKind::Iwarp => RDS_TRANS_IWARP,
             TransportKind::Tcp if !loopback => RDS_TRANS_TCP,

@@ -11,10 +11,11 @@ use rds_client::control::{Channel, RefusalCode};
 use rds_client::ipc::{Endpoint, path};
 use rustix::io::{Errno, FdFlags};
 
+use crate::errno::errno_of;
 use crate::{Result, process, registry};
 
 /// How long a process that has had a socket waits for the daemon to come back.
-const RESTART_PATIENCE: Duration = Duration::from_secs(3);
+const RESTART_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Whether the daemon answered the latest request for a socket.
 static ANSWERED: AtomicBool = AtomicBool::new(false);
@@ -47,12 +48,12 @@ pub fn socket(kind: c_int, protocol: c_int) -> Result<c_int> {
 }
 
 fn open() -> Result<(Endpoint, OwnedFd), ControlError> {
-    let patience = if ANSWERED.load(Relaxed) { RESTART_PATIENCE } else { Duration::ZERO };
+    let timeout = if ANSWERED.load(Relaxed) { RESTART_TIMEOUT } else { Duration::ZERO };
     let start = Instant::now();
     loop {
         let result = find_daemon().and_then(Endpoint::open);
         let outage = result.as_ref().is_err_and(ControlError::is_outage);
-        if !outage || start.elapsed() >= patience {
+        if !outage || start.elapsed() >= timeout {
             ANSWERED.store(!outage, Relaxed);
             return result;
         }
@@ -61,14 +62,15 @@ fn open() -> Result<(Endpoint, OwnedFd), ControlError> {
 }
 
 fn find_daemon() -> Result<Channel, ControlError> {
-    if process::distrusts_parent() {
+    if process::is_secure_execution() {
         Channel::connect(path::SYSTEM.as_ref())
     } else {
         Channel::find()
     }
 }
 
-/// The connection to the daemon had the lowest free number, which is due to the socket.
+/// Moves the socket to the lowest free number, as POSIX requires. The connection to the daemon had
+/// that number when the socket arrived.
 fn lowest(fd: OwnedFd) -> OwnedFd {
     let copy = rustix::io::fcntl_dupfd_cloexec(fd.as_fd(), 0).ok();
     copy.filter(|copy| copy.as_raw_fd() < fd.as_raw_fd()).unwrap_or(fd)
@@ -76,7 +78,7 @@ fn lowest(fd: OwnedFd) -> OwnedFd {
 
 /// Says on standard error what the errno cannot, once for a run of failures.
 fn explain(error: &ControlError) -> Errno {
-    let errno = match (error, super::errno_of(error)) {
+    let errno = match (error, errno_of(error)) {
         (_, errno @ (Errno::MFILE | Errno::NFILE)) => return errno,
         (ControlError::Refused(refusal), _) if refusal.code == RefusalCode::Limit => Errno::NOBUFS,
         (_, Errno::NOMEM) => Errno::NOMEM,

@@ -1,5 +1,5 @@
 //! RDMA operations and zero-copy sends. None is supported: each gets the errno that Linux gives
-//! over TCP, where a malformed request is told from a sound one.
+//! over TCP, where a malformed request is told from a valid one.
 
 use libc::c_int;
 use rds_client::MAX_MESSAGE;
@@ -47,7 +47,7 @@ impl Transfer {
             unsafe { User::<Buffer>::from_address(self.local_parts) }.slice(self.local_count)?;
         if parts.iter().any(|part| part.len == 0) {
             Err(Errno::INVAL)
-        } else if !parts.iter().all(Buffer::is_sound) {
+        } else if !parts.iter().all(Buffer::is_valid) {
             Err(Errno::FAULT)
         } else if super::total_len(parts) > self.remote_len {
             Err(Errno::INVAL)
@@ -66,7 +66,7 @@ pub fn refuse_option(socket: Socket<'_>, option: c_int, value: Buffer) -> Errno 
     };
     match option {
         _ if value.len != len => Errno::INVAL,
-        _ if !value.is_sound() => Errno::FAULT,
+        _ if !value.is_valid() => Errno::FAULT,
         RDS_FREE_MR => Errno::INVAL,
         _ if socket.endpoint.local_addr().is_none() => Errno::NOTCONN,
         _ => Errno::OPNOTSUPP,

@@ -18,7 +18,7 @@ use crate::user::{Buffer, User};
 
 /// Oracle's `struct rds_reset`: the ToS with its padding, the source and the destination.
 type Reset = [[u8; 4]; 3];
-/// How many stretches of a message's way in Linux can time.
+/// How many intervals of a message's receive path Linux can time.
 const TRACES: u8 = 3;
 
 pub fn set(socket: Socket<'_>, option: c_int, value: Buffer) -> Result<()> {
@@ -29,7 +29,7 @@ pub fn set(socket: Socket<'_>, option: c_int, value: Buffer) -> Result<()> {
         RDS_GET_MR | RDS_GET_MR_FOR_DEST | RDS_FREE_MR => {
             return Err(rdma::refuse_option(socket, option, value));
         }
-        RDS_RECVERR => drop(socket.turn(Flag::ReceiveErrors, on()?)),
+        RDS_RECVERR => drop(socket.set_flag(Flag::ReceiveErrors, on()?)),
         RDS_CONG_MONITOR if on()? => page.monitor_congestion.store(1, SeqCst),
         RDS_CONG_MONITOR => {
             page.monitor_congestion.store(0, SeqCst);
@@ -108,13 +108,13 @@ fn choose_traces(socket: Socket<'_>, value: Buffer) -> Result<()> {
     let asked: [u8; 4] =
         if value.len == 4 { value.start.cast().read()? } else { Err(Errno::FAULT)? };
     let used = asked.get(..=asked[0].into()).ok_or(Errno::FAULT)?;
-    let sound = used[1..].iter().all(|&position| position < TRACES);
+    let valid = used[1..].iter().all(|&position| position < TRACES);
     let mut word = [0; 8];
-    if sound {
+    if valid {
         word[..used.len()].copy_from_slice(used);
     }
     socket.set(Word::Traces, u64::from_ne_bytes(word));
-    if sound { Ok(()) } else { Err(Errno::FAULT) }
+    if valid { Ok(()) } else { Err(Errno::FAULT) }
 }
 
 /// Without a destination, it resets every connection from the source, in every lane.

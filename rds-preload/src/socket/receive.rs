@@ -24,7 +24,7 @@ use crate::abi::{
 use crate::registry::Socket;
 use crate::user::{self, Batched, Buffer, Header, User};
 
-/// Of the three stretches that Linux times, the one from arrival to `recvmsg`.
+/// Of the three intervals that Linux times, the one from arrival to `recvmsg`.
 const TRACE_QUEUED: u8 = 2;
 
 /// What one receive has produced, apart from bytes and their source.
@@ -69,7 +69,7 @@ pub fn recvfrom(
     let mut source = Name::Absent;
     let delivery = receive(socket, &[buffer], flags, None, Some(&mut source))?;
     if !name.is_null() {
-        source.give(name, name_len)?;
+        source.write_to(name, name_len)?;
     }
     Ok(delivery.len as isize)
 }
@@ -88,7 +88,7 @@ pub fn recvmsg(socket: Socket<'_>, at: User<Header>, flags: c_int) -> Result<isi
     let mut source = Name::Absent;
     let delivery = receive(socket, parts, flags, Some(&mut control), Some(&mut source))?;
     if !header.name.is_null() {
-        source.give(header.name, at.field(offset_of!(Header, name_len)))?;
+        source.write_to(header.name, at.field(offset_of!(Header, name_len)))?;
     }
     let cut = if delivery.truncated { MSG_TRUNC } else { 0 };
     let control_cut = if control.truncated { MSG_CTRUNC } else { 0 };
@@ -159,8 +159,8 @@ fn receive(
     if flags & (MSG_OOB | MSG_ERRQUEUE) != 0 {
         return if flags & MSG_OOB != 0 { Ok(Delivery::NOTHING) } else { Err(Errno::AGAIN) };
     }
-    if !parts.iter().all(|part| part.len == 0 || part.is_sound()) {
-        rehearse(socket, parts, flags)?;
+    if !parts.iter().all(|part| part.len == 0 || part.is_valid()) {
+        check_buffers(socket, parts, flags)?;
     }
     take(
         socket,
@@ -198,9 +198,9 @@ fn take<R>(
     taken.unwrap_or_else(|error| Err(socket.failure(error.errno())))
 }
 
-/// A message that would run into a bad pointer stays queued.
+/// Copies the next message without consuming it, so that it stays queued if a pointer is bad.
 #[cold]
-fn rehearse(socket: Socket<'_>, parts: &[Buffer], flags: c_int) -> Result<()> {
+fn check_buffers(socket: Socket<'_>, parts: &[Buffer], flags: c_int) -> Result<()> {
     take(socket, flags | MSG_PEEK, |received| match received {
         Received::Message(message) => scatter(message.payload, parts).map(drop),
         _ => Ok(()),

@@ -111,10 +111,10 @@ fn transmit(
 
 #[inline(always)]
 fn as_slices(parts: &[Buffer]) -> Option<&[IoSlice<'_>]> {
-    // SAFETY: `IoSlice` is laid out as `iovec`, as `Buffer` is, and each part is sound.
+    // SAFETY: `IoSlice` is laid out as `iovec`, as `Buffer` is, and each part is valid.
     parts
         .iter()
-        .all(Buffer::is_sound)
+        .all(Buffer::is_valid)
         .then(|| unsafe { slice::from_raw_parts(parts.as_ptr().cast(), parts.len()) })
 }
 
@@ -149,7 +149,9 @@ fn transmit_unusual(
         return Err(Errno::OPNOTSUPP);
     }
     rdma::check_framing(control)?;
-    if total_len(parts) > MAX_MESSAGE.min(endpoint.status().send_buffer.load(Relaxed) as usize) {
+    if total_len(parts)
+        > MAX_MESSAGE.min(endpoint.daemon_page().send_buffer().load(Relaxed) as usize)
+    {
         return Err(Errno::MSGSIZE);
     }
     if flags & MSG_ZEROCOPY != 0 {

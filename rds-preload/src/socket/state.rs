@@ -57,7 +57,7 @@ impl Socket<'_> {
     }
 
     /// Returns the value before.
-    pub(super) fn turn(self, flag: Flag, on: bool) -> bool {
+    pub(super) fn set_flag(self, flag: Flag, on: bool) -> bool {
         let (flags, bit) = (self.word(Word::Flags), flag as u64);
         (if on { flags.fetch_or(bit, Relaxed) } else { flags.fetch_and(!bit, Relaxed) }) & bit != 0
     }
