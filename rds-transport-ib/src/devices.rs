@@ -12,7 +12,7 @@ use rds_proto::TransportKind;
 use crate::framing::buffer_len;
 use crate::settings::{Settings, SettingsError, memory_limit};
 use crate::verbs::cm::CmId;
-use crate::verbs::completion::{CompletionQueue, Seats};
+use crate::verbs::completion::{CompletionQueue, Reservation};
 use crate::verbs::device::{Context, ContextKey, Domain, Limits};
 use crate::verbs::memory::Pool;
 use crate::verbs::queue_pair::QueuePair;
@@ -98,15 +98,15 @@ impl Device {
             }
         };
         let queue_pair = self
-            .seats(settings.slots())
-            .and_then(|seats| QueuePair::new(id, token, settings.depths(), pool, seats))
+            .reserve_entries(settings.slots())
+            .and_then(|reservation| QueuePair::new(id, token, settings.depths(), pool, reservation))
             .map_err(|error| format!("{error}, on {}", self.context().name))?;
         Ok(Built { queue_pair, settings, limited_by })
     }
 
-    fn seats(&mut self, count: u32) -> verbs::Result<Seats> {
-        if let Some(seats) = self.queues.iter().find_map(|queue| queue.reserve(count)) {
-            return Ok(seats);
+    fn reserve_entries(&mut self, count: u32) -> verbs::Result<Reservation> {
+        if let Some(reservation) = self.queues.iter().find_map(|queue| queue.reserve(count)) {
+            return Ok(reservation);
         }
         let largest = self.queues.iter().map(|queue| queue.capacity).max();
         let capacity = largest.map_or(FIRST_QUEUE, |largest| largest.saturating_mul(2) | 1);
@@ -116,7 +116,7 @@ impl Device {
         queue.reserve(count).ok_or(verbs::Error::new("ibv_create_cq", libc::ENOSPC))
     }
 
-    /// Gives back the completion queues that a crowd of links has left behind.
+    /// Gives back the completion queues that are no longer needed after many links have closed.
     pub fn trim(&mut self) {
         while matches!(&self.queues[..], [_, .., last] if last.is_unused()) {
             self.queues.pop();
@@ -140,8 +140,8 @@ impl Drop for Device {
     }
 }
 
-/// A transport's interest in a device. The process has one context for each, so only the last
-/// transport that is done with it may let go of it.
+/// A transport's reference to a device. The process has one context for each, so only the last
+/// transport that is done with it may close it.
 struct Claim(Context);
 
 static CLAIMS: Mutex<Vec<ContextKey>> = Mutex::new(Vec::new());
@@ -166,12 +166,13 @@ impl Drop for Claim {
         let mut claims = CLAIMS.lock().unwrap_or_else(PoisonError::into_inner);
         claims.iter().position(|&key| key == self.key()).map(|index| claims.swap_remove(index));
         if !claims.contains(&self.key()) && self.is_gone() {
-            self.let_go();
+            self.close_descriptors();
         }
     }
 }
 
-/// Every device that librdmacm has open, of any kind, because each has to be let go of.
+/// Every device that librdmacm has open, of any kind, because each has to be closed when it is
+/// removed.
 pub struct Devices {
     lib: Libraries,
     kind: TransportKind,

@@ -8,9 +8,7 @@ mod channel;
 mod devices;
 #[doc(hidden)]
 pub mod framing;
-mod handshake;
 mod link;
-mod listener;
 mod reasons;
 mod settings;
 mod transport;

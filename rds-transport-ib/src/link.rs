@@ -46,8 +46,8 @@ pub struct Live {
     pub channel: Option<Channel>,
     /// Receives that overtook the `ESTABLISHED` event, and so the choice of framing.
     pub early: Vec<Received>,
-    /// A flush says only that the queue pair broke. This is kept in case no event says why, with
-    /// whether a tick has passed since.
+    /// A flush says only that the queue pair broke. It is reported if no event gives the cause. The
+    /// flag says whether a tick has passed since.
     pub flushed: Option<(Failure, bool)>,
     pub id: Rc<CmId>,
     pub device: ContextKey,
@@ -99,7 +99,7 @@ impl Link {
         if let Err(first) = &self.live {
             return first.clone();
         }
-        let failure = reasons::localise(self.kind, failure);
+        let failure = reasons::for_transport(self.kind, failure);
         if let Ok(live) = std::mem::replace(&mut self.live, Err(failure.clone())) {
             live.end(&failure.to_string());
         }

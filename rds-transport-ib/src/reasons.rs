@@ -14,7 +14,7 @@ use crate::verbs::cm::{CmEvent, CmEventKind};
 const CONSUMER_REJECT: i32 = 28;
 
 /// Gives a failure iWARP's own reason, where it has one. The rest of the crate uses InfiniBand's.
-pub fn localise(kind: TransportKind, mut failure: Failure) -> Failure {
+pub fn for_transport(kind: TransportKind, mut failure: Failure) -> Failure {
     if kind == TransportKind::Iwarp {
         failure.reason = match failure.reason {
             IbQpEvent => IwQpEvent,

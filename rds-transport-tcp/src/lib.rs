@@ -1,12 +1,13 @@
 //! RDS over TCP: a [`Transport`] on nonblocking sockets and one epoll descriptor.
 //!
 //! It keeps no bytes of its own. A read, a write or a poll is one system call and allocates
-//! nothing. Lending to a broken link raises `SIGPIPE`, which Rust programs ignore by default.
+//! nothing. A zero-copy send on a broken link raises `SIGPIPE`, which Rust programs ignore by
+//! default.
 
-mod conduit;
 mod link;
 mod listener;
 mod socket;
+mod zero_copy;
 
 use std::io::{self, IoSlice};
 use std::net::{IpAddr, SocketAddr};
@@ -14,14 +15,14 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::socket::{setsockopt, sockopt::IpBindAddressNoPort};
-use rds_proto::transport::{Event, LinkId, LinkInfo, ListenError, Transport};
+use rds_proto::transport::{Capabilities, Event, LinkId, LinkInfo, ListenError, Transport};
 use rds_proto::{ConnKey, DropReason, Failure, Time};
 use slab::Slab;
 use socket2::Socket;
 
-use conduit::Conduit;
 use link::{Link, Phase, connect_failure};
 use listener::{BACKLOG, Listener};
+use zero_copy::SplicePipe;
 
 const EVENTS_PER_POLL: usize = 1024;
 const ACCEPTS_PER_POLL: usize = 32;
@@ -39,7 +40,7 @@ pub struct TcpTransport {
     overflowed: bool,
     listeners: Vec<Listener>,
     links: Slab<Link>,
-    conduit: Option<Conduit>,
+    pipe: Option<SplicePipe>,
     serial: u64,
     /// Events that arose outside `poll`.
     queued: Vec<Event>,
@@ -55,7 +56,7 @@ impl TcpTransport {
             overflowed: false,
             listeners: Vec::new(),
             links: Slab::new(),
-            conduit: Conduit::new().ok(),
+            pipe: SplicePipe::new().ok(),
             serial: 0,
             queued: Vec::new(),
         })
@@ -153,6 +154,12 @@ fn concerns(event: &Event, id: LinkId) -> bool {
 }
 
 impl Transport for TcpTransport {
+    fn capabilities(&self) -> Capabilities {
+        let mut capabilities = Capabilities::default();
+        (capabilities.zero_copy, capabilities.busy_poll) = (true, true);
+        capabilities
+    }
+
     fn listen(&mut self, local: IpAddr) -> Result<(), ListenError> {
         if self.listeners.iter().any(|listener| listener.local == local) {
             return Ok(());
@@ -201,9 +208,9 @@ impl Transport for TcpTransport {
 
     fn lend(&mut self, id: LinkId, bytes: &[IoSlice<'_>]) -> Result<usize, Failure> {
         let usable =
-            |conduit: &&mut Conduit| conduit.is_empty() && bytes.len() <= conduit::MAX_SLICES;
-        let conduit = self.conduit.as_mut().filter(usable);
-        find(&mut self.links, id).map_or(Ok(0), |link| link.write(bytes, conduit, &mut self.queued))
+            |pipe: &&mut SplicePipe| pipe.is_empty() && bytes.len() <= zero_copy::MAX_SLICES;
+        let pipe = self.pipe.as_mut().filter(usable);
+        find(&mut self.links, id).map_or(Ok(0), |link| link.write(bytes, pipe, &mut self.queued))
     }
 
     fn read(&mut self, id: LinkId, into: &mut [u8]) -> Result<usize, Failure> {

@@ -1,4 +1,4 @@
-//! One TCP connection, and what has been said about it.
+//! One TCP connection, and the events that have been reported for it.
 //!
 //! epoll is edge-triggered and a short read or write counts as having reached the edge, which
 //! saves a system call. The cases where that is untrue queue their own event.
@@ -12,8 +12,8 @@ use rds_proto::transport::{Event, Greeting, LinkId, LinkInfo};
 use rds_proto::{DropReason, Failure};
 use socket2::Socket;
 
-use crate::conduit::Conduit;
 use crate::socket;
+use crate::zero_copy::SplicePipe;
 
 const MAX_SLICES: usize = libc::UIO_MAXIOV as usize;
 const PEER_CLOSED: &str = "the peer closed the connection";
@@ -93,7 +93,7 @@ impl Link {
     pub(crate) fn write(
         &mut self,
         bytes: &[IoSlice<'_>],
-        conduit: Option<&mut Conduit>,
+        pipe: Option<&mut SplicePipe>,
         events: &mut Vec<Event>,
     ) -> Result<usize, Failure> {
         if let Some(failure) = &self.failure {
@@ -103,8 +103,8 @@ impl Link {
             return Ok(0);
         }
         let offered = &bytes[..bytes.len().min(MAX_SLICES)];
-        let sent = match (self.phase, conduit) {
-            (Phase::Open, Some(conduit)) => conduit.send(&self.socket, offered),
+        let sent = match (self.phase, pipe) {
+            (Phase::Open, Some(pipe)) => pipe.send(&self.socket, offered),
             (Phase::Open, None) => {
                 self.socket.send_vectored_with_flags(offered, libc::MSG_NOSIGNAL)
             }
@@ -143,7 +143,8 @@ impl Link {
             Ok(count) => {
                 if count < into.len() {
                     self.readable = false;
-                    // The edge that announced the end, or the bytes behind the mark, has passed.
+                    // epoll has already reported the close, or the bytes after the urgent mark, and
+                    // will not do so again.
                     if self.failure.is_some() || self.urgent {
                         self.announce_readable(events);
                     }
@@ -172,7 +173,7 @@ impl Link {
         // Without the filter, the only loss is of bytes that arrive between the last read and
         // the close, and nothing better can be done about those.
         let _ = socket::drop_all_packets(&self.socket);
-        // A deaf socket cannot finish an orderly close, so it ends with a reset.
+        // A socket that drops every packet cannot finish an orderly close, so it ends with a reset.
         let _ = self.socket.set_linger(Some(Duration::ZERO));
     }
 

@@ -1,4 +1,4 @@
-//! Between a stream of frames and SENDs, with no verbs in sight.
+//! Converting between a stream of frames and SENDs. It makes no verbs calls.
 //!
 //! Every SEND starts with an RDS header, which has its checksum and may grant credits.
 

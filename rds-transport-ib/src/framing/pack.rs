@@ -99,7 +99,7 @@ impl Packer {
     fn fragment(&mut self, input: &mut Input<'_>, buffer: &mut [u8]) -> Option<Packed> {
         let (head, body) = buffer.split_at_mut(HEADER_LEN);
         if self.frame.is_none() {
-            self.gather(input, head)?;
+            self.fill(input, head)?;
             let mut header = *Header::peek(head)?;
             // Of the headers that Linux takes in one go, only the last one's ack counts.
             if header.ack == 0 {
@@ -110,13 +110,13 @@ impl Packer {
         }
         let (header, left) = self.frame?;
         let payload = left.min(KERNEL_PAYLOAD);
-        self.gather(input, &mut body[..payload])?;
+        self.fill(input, &mut body[..payload])?;
         self.frame = (left > payload).then_some((header, left - payload));
         Some(Packed { header, payload, ends_message: self.frame.is_none() })
     }
 
     /// Fills all of `into`, or keeps what there is for next time.
-    fn gather(&mut self, input: &mut Input<'_>, into: &mut [u8]) -> Option<()> {
+    fn fill(&mut self, input: &mut Input<'_>, into: &mut [u8]) -> Option<()> {
         let kept = self.partial.len();
         let have = kept + input.take(&mut into[kept..]);
         if have < into.len() {

@@ -89,6 +89,7 @@ fn small_messages_share_a_send_between_two_rdsd() {
 fn no_header_takes_back_an_ack_to_a_kernel() {
     let mut packer = Packer::new(Framing::Kernel);
     let sends = pack(&mut packer, &[bare(9).bytes(), &with_payload(Header::map(), 8192)]);
+    assert_eq!(sends.len(), 3);
     assert!(sends.iter().all(|send| Header::peek(send).unwrap().ack == 9));
     assert_eq!(packer.empty().header, bare(9));
 }

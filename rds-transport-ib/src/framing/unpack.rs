@@ -6,7 +6,7 @@ use rds_proto::wire::{HEADER_LEN, Header, HeaderError};
 
 use super::{Framing, KERNEL_PAYLOAD};
 
-/// A SEND that cannot be followed.
+/// A SEND that does not continue the stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BadFragment {
     #[error("a SEND of {0} bytes is shorter than a header")]
@@ -47,7 +47,7 @@ impl Unpacker {
         Self { framing, serial: 0, message: None }
     }
 
-    /// Judges the `arrived` bytes at the start of `buffer`, which is [`super::buffer_len`] long.
+    /// Checks the `arrived` bytes at the start of `buffer`, which is [`super::buffer_len`] long.
     #[inline]
     pub fn unpack(&mut self, buffer: &mut [u8], arrived: usize) -> Result<Unpacked, BadFragment> {
         let place = Header::peek_mut(&mut buffer[..arrived]);

@@ -13,7 +13,7 @@ use socket2::SockAddr;
 
 use super::device::ContextKey;
 use super::faults::Fault;
-use super::{Libraries, Result, check, made, set_nonblocking, text, took};
+use super::{Libraries, Result, check, check_event, check_pointer, set_nonblocking, text};
 
 /// The CM tells of an address or route that it cannot resolve only when this has passed. It is less
 /// than the default `reconnect.timeout`, which would otherwise hide that cause.
@@ -62,7 +62,9 @@ pub struct CmEvent {
 impl EventChannel {
     pub fn open(lib: Libraries) -> Result<Rc<Self>> {
         // SAFETY: it takes no arguments.
-        let raw = made("rdma_create_event_channel", unsafe { lib.cm.rdma_create_event_channel() })?;
+        let raw = check_pointer("rdma_create_event_channel", unsafe {
+            lib.cm.rdma_create_event_channel()
+        })?;
         let channel = Rc::new(Self { lib, raw });
         set_nonblocking(channel.as_fd())?;
         Ok(channel)
@@ -75,7 +77,7 @@ impl EventChannel {
         check("rdma_create_id", unsafe {
             self.lib.cm.rdma_create_id(self.raw.as_ptr(), &mut raw, token as _, RDMA_PS_TCP)
         })?;
-        Ok(CmId { channel: self.clone(), raw: made("rdma_create_id", raw)? })
+        Ok(CmId { channel: self.clone(), raw: check_pointer("rdma_create_id", raw)? })
     }
 
     /// Takes, copies and releases the next event.
@@ -83,15 +85,16 @@ impl EventChannel {
         let cm = self.lib.cm;
         let mut raw = ptr::null_mut();
         // SAFETY: the channel is live.
-        if !took("rdma_get_cm_event", unsafe { cm.rdma_get_cm_event(self.raw.as_ptr(), &mut raw) })?
-        {
+        if !check_event("rdma_get_cm_event", unsafe {
+            cm.rdma_get_cm_event(self.raw.as_ptr(), &mut raw)
+        })? {
             return Ok(None);
         }
         // SAFETY: the event, its id and its private data are valid until it is acknowledged, and
         // ids in the TCP port space use the `conn` member. A request's id becomes ours.
         unsafe {
             let event = &*raw;
-            let id = made("rdma_get_cm_event", event.id)?;
+            let id = check_pointer("rdma_get_cm_event", event.id)?;
             let parameters = event.param.conn.as_ref();
             let private_data = match NonNull::new(parameters.private_data.cast::<u8>().cast_mut()) {
                 Some(data) => {

@@ -9,7 +9,7 @@ use rds_rdma_sys::verbs::*;
 
 use super::device::Domain;
 use super::faults::Fault;
-use super::{Error, Result, check, made, text, took};
+use super::{Error, Result, check, check_event, check_pointer, text};
 
 /// Completions taken in one call.
 const BATCH: usize = 64;
@@ -98,12 +98,12 @@ pub struct CompletionQueue {
 }
 
 /// Entries that are set aside for one queue pair.
-pub struct Seats {
+pub struct Reservation {
     pub(super) queue: Rc<CompletionQueue>,
     count: u32,
 }
 
-impl Drop for Seats {
+impl Drop for Reservation {
     fn drop(&mut self) {
         self.queue.vacated.set(self.queue.vacated.get() + self.count);
     }
@@ -113,7 +113,7 @@ impl CompletionQueue {
     pub fn new(domain: &Rc<Domain>, capacity: u32) -> Result<Rc<Self>> {
         let (context, channel) = (&domain.context, domain.channel.as_ptr());
         // SAFETY: the context and the channel are live.
-        let raw = made("ibv_create_cq", unsafe {
+        let raw = check_pointer("ibv_create_cq", unsafe {
             let size = capacity as c_int;
             context.lib().verbs.ibv_create_cq(context.raw(), size, ptr::null_mut(), channel, 0)
         })?;
@@ -127,9 +127,9 @@ impl CompletionQueue {
         }))
     }
 
-    pub fn reserve(self: &Rc<Self>, count: u32) -> Option<Seats> {
+    pub fn reserve(self: &Rc<Self>, count: u32) -> Option<Reservation> {
         self.free.set(self.free.get().checked_sub(count)?);
-        Some(Seats { queue: self.clone(), count })
+        Some(Reservation { queue: self.clone(), count })
     }
 
     /// How many polls empty it at most.
@@ -178,7 +178,7 @@ impl CompletionQueue {
         let verbs = domain.context.lib().verbs;
         let (mut fired, mut context) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the channel is live.
-        if !took("ibv_get_cq_event", unsafe {
+        if !check_event("ibv_get_cq_event", unsafe {
             verbs.ibv_get_cq_event(domain.channel.as_ptr(), &mut fired, &mut context)
         })? {
             return Ok(false);
@@ -194,7 +194,8 @@ impl CompletionQueue {
 
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
-        // SAFETY: queue pairs hold their seats, so none is left; every event is acknowledged.
+        // SAFETY: queue pairs hold their reservations, so none is left; every event is
+        // acknowledged.
         unsafe { self.domain.context.lib().verbs.ibv_destroy_cq(self.raw.as_ptr()) };
     }
 }

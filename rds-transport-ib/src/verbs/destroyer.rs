@@ -13,15 +13,16 @@ use rds_rdma_sys::verbs::ibv_qp;
 
 use super::Libraries;
 
-/// Usually the call is over sooner, and its memory can be locked again at once.
-const PATIENCE: Duration = Duration::from_millis(50);
+/// How long the caller waits for the call. It usually ends sooner, and the link's locked memory is
+/// then free for the next link at once.
+const INLINE_TIMEOUT: Duration = Duration::from_millis(50);
 const STACK: usize = 128 << 10;
 
 #[derive(Clone, Copy)]
-struct Doomed(*mut ibv_qp);
+struct OwnedQueuePair(*mut ibv_qp);
 
 // SAFETY: verbs can be called from any thread, and nothing else refers to the queue pair.
-unsafe impl Send for Doomed {}
+unsafe impl Send for OwnedQueuePair {}
 
 /// A call in progress, whose end closes the channel, and what must outlive its queue pair.
 struct Call {
@@ -44,11 +45,11 @@ thread_local! {
 /// # Safety
 /// The queue pair is live, nothing else refers to it, and `kept` holds all that it uses.
 pub(super) unsafe fn destroy(lib: Libraries, queue_pair: *mut ibv_qp, kept: impl Any) {
-    let (doomed, (running, ended)) = (Doomed(queue_pair), mpsc::channel());
+    let (owned, (running, ended)) = (OwnedQueuePair(queue_pair), mpsc::channel());
     let call = move || {
-        let doomed = doomed;
+        let owned = owned;
         // SAFETY: the caller vouches for it, and this runs once.
-        unsafe { lib.verbs.ibv_destroy_qp(doomed.0) };
+        unsafe { lib.verbs.ibv_destroy_qp(owned.0) };
     };
     let work = move || {
         call();
@@ -56,7 +57,7 @@ pub(super) unsafe fn destroy(lib: Libraries, queue_pair: *mut ibv_qp, kept: impl
     };
     if thread::Builder::new().name("rdsd-destroy".into()).stack_size(STACK).spawn(work).is_err() {
         call();
-    } else if ended.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout) {
+    } else if ended.recv_timeout(INLINE_TIMEOUT) == Err(RecvTimeoutError::Timeout) {
         let slow = Call { ended, _kept: Box::new(kept) };
         _ = SLOW.try_with(|calls| calls.borrow_mut().push(slow));
     }

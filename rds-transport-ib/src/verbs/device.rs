@@ -12,7 +12,7 @@ use std::rc::Rc;
 use rds_proto::TransportKind;
 use rds_rdma_sys::verbs::*;
 
-use super::{Libraries, Result, check, made, set_nonblocking, text, took};
+use super::{Libraries, Result, check, check_event, check_pointer, set_nonblocking, text};
 
 /// Tells contexts apart, and says nothing of whether one is still open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,7 +73,8 @@ impl Context {
     pub fn all(lib: Libraries) -> Result<Vec<Self>> {
         let mut count: c_int = 0;
         // SAFETY: it only writes the count.
-        let raw = made("rdma_get_devices", unsafe { lib.cm.rdma_get_devices(&mut count) })?;
+        let raw =
+            check_pointer("rdma_get_devices", unsafe { lib.cm.rdma_get_devices(&mut count) })?;
         let list = Rc::new(List { lib, raw });
         // SAFETY: the list has `count` live contexts, whose devices' names end with a zero.
         let context = |index: usize| unsafe {
@@ -102,7 +103,7 @@ impl Context {
         ContextKey::of(self.raw)
     }
 
-    /// Whether the kernel has begun to remove it. No event need say so: see [`Context::let_go`].
+    /// Whether the kernel has begun to remove it. No event need say so: see [`Context::close_descriptors`].
     pub fn is_gone(&self) -> bool {
         inode(&self.node) != self.inode
     }
@@ -112,7 +113,7 @@ impl Context {
     /// Drivers that cannot revoke a context, rxe and siw among them, hold up the removal until its
     /// files are closed. librdmacm closes them only once it sees some other device, so they are
     /// swapped for harmless ones, which it can close when it likes.
-    pub fn let_go(&self) {
+    pub fn close_descriptors(&self) {
         let Ok(null) = File::open("/dev/null") else { return };
         // SAFETY: the context is live. Both numbers stay open, and calls on them now just fail.
         unsafe {
@@ -141,7 +142,7 @@ impl Context {
         let verbs = self.lib().verbs;
         let mut event = ibv_async_event::default();
         // SAFETY: the context is live.
-        if !took("ibv_get_async_event", unsafe {
+        if !check_event("ibv_get_async_event", unsafe {
             verbs.ibv_get_async_event(self.raw(), &mut event)
         })? {
             return Ok(None);
@@ -188,10 +189,12 @@ impl Domain {
         set_nonblocking(context.events())?;
         // SAFETY: the context is live, and a domain that is given back was never used.
         let domain = unsafe {
-            let pd = made("ibv_alloc_pd", verbs.ibv_alloc_pd(context.raw()))?;
-            let channel =
-                made("ibv_create_comp_channel", verbs.ibv_create_comp_channel(context.raw()))
-                    .inspect_err(|_| _ = verbs.ibv_dealloc_pd(pd.as_ptr()))?;
+            let pd = check_pointer("ibv_alloc_pd", verbs.ibv_alloc_pd(context.raw()))?;
+            let channel = check_pointer(
+                "ibv_create_comp_channel",
+                verbs.ibv_create_comp_channel(context.raw()),
+            )
+            .inspect_err(|_| _ = verbs.ibv_dealloc_pd(pd.as_ptr()))?;
             Rc::new(Self { pd, channel, context: context.clone(), injected: Cell::new(None) })
         };
         set_nonblocking(domain.notifications())?;

@@ -20,9 +20,10 @@ use super::{Error, Result};
 
 /// Ends the call early. By default it is ignored, and only sockets that ask for it raise it.
 const INTERRUPT: Signal = Signal::SIGURG;
-/// No younger call is ended early. Its TCP connection could be made and closed before the peer's
-/// soft-iWARP has accepted it, and that driver then frees its listener: the port goes deaf, and the
-/// kernel faults when the listener is released. An older call is one whose packets are dropped.
+/// A call is not interrupted before it is this old. Its TCP connection could be made and closed
+/// before the peer's soft-iWARP has accepted it, and that driver then frees its listener: the port
+/// stops answering, and the kernel faults when the listener is released. An older call is one whose
+/// packets are dropped.
 const GRACE: Duration = Duration::from_secs(2);
 const STACK: usize = 128 << 10;
 

@@ -11,7 +11,7 @@ use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use rds_rdma_sys::verbs::{IBV_ACCESS_LOCAL_WRITE, ibv_mr};
 
 use super::device::Domain;
-use super::{Error, Result, made};
+use super::{Error, Result, check_pointer};
 
 /// Equal slots in one mapping, which outlives its registration while any is still being read.
 pub(super) struct Memory {
@@ -57,7 +57,7 @@ impl Pool {
         let memory = Rc::new(Memory { base: base.cast(), slots, slot_len });
         let (verbs, access) = (domain.context.lib().verbs, IBV_ACCESS_LOCAL_WRITE as c_int);
         // SAFETY: the domain is live, and the mapping outlives the region.
-        let region = made("ibv_reg_mr", unsafe {
+        let region = check_pointer("ibv_reg_mr", unsafe {
             verbs.ibv_reg_mr(domain.pd.as_ptr(), base.as_ptr(), len.get(), access)
         })?;
         Ok(Self { region, memory, domain: domain.clone() })

@@ -58,7 +58,7 @@ impl Error {
     }
 }
 
-/// Judges a call that returns 0, an errno, or -1 with `errno` set. The libraries do both.
+/// Checks a call that returns 0, an errno, or -1 with `errno` set. The libraries do both.
 fn check(call: &'static str, returned: c_int) -> Result<()> {
     match returned {
         0 => Ok(()),
@@ -67,13 +67,13 @@ fn check(call: &'static str, returned: c_int) -> Result<()> {
     }
 }
 
-/// Judges a call that returns a new object, or null with `errno` set.
-fn made<T>(call: &'static str, returned: *mut T) -> Result<NonNull<T>> {
+/// Checks a call that returns a new object, or null with `errno` set.
+fn check_pointer<T>(call: &'static str, returned: *mut T) -> Result<NonNull<T>> {
     NonNull::new(returned).ok_or_else(|| Error::last(call))
 }
 
-/// Judges a call that takes an event from a descriptor: `false` means that there was none.
-fn took(call: &'static str, returned: c_int) -> Result<bool> {
+/// Checks a call that takes an event from a descriptor: `false` means that there was none.
+fn check_event(call: &'static str, returned: c_int) -> Result<bool> {
     match check(call, returned) {
         Err(error) if matches!(error.errno(), libc::EAGAIN | libc::EINTR) => Ok(false),
         other => other.map(|()| true),

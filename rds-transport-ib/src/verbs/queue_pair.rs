@@ -11,7 +11,7 @@ use rds_proto::wire::HEADER_LEN;
 use rds_rdma_sys::verbs::*;
 
 use super::cm::CmId;
-use super::completion::{Completion, Seats, WorkId};
+use super::completion::{Completion, Reservation, WorkId};
 use super::faults::Fault;
 use super::memory::{Pool, Received};
 use super::{Result, check, destroyer};
@@ -44,7 +44,7 @@ pub struct QueuePair {
     receives: Vec<ibv_recv_wr>,
     receive_buffers: Vec<ibv_sge>,
     pool: ManuallyDrop<Pool>,
-    seats: ManuallyDrop<Seats>,
+    reservation: ManuallyDrop<Reservation>,
     id: Rc<CmId>,
 }
 
@@ -55,14 +55,14 @@ impl QueuePair {
         token: u64,
         depths: Depths,
         pool: Pool,
-        seats: Seats,
+        reservation: Reservation,
     ) -> Result<Self> {
         Fault::CreateQp.before("rdma_create_qp")?;
         let create = |inline: u32| {
             let mut wanted = ibv_qp_init_attr {
                 qp_context: token as _,
-                send_cq: seats.queue.raw.as_ptr(),
-                recv_cq: seats.queue.raw.as_ptr(),
+                send_cq: reservation.queue.raw.as_ptr(),
+                recv_cq: reservation.queue.raw.as_ptr(),
                 cap: ibv_qp_cap {
                     max_send_wr: depths.send,
                     max_recv_wr: depths.recv,
@@ -82,7 +82,8 @@ impl QueuePair {
         let [most, less, none] = INLINE_SIZES;
         let inline = create(most).or_else(|_| create(less)).or_else(|_| create(none))?;
         // One completion frees every slot before it, so a few for each lap of the ring are enough.
-        // But soft-iWARP lends an unsignalled buffer to TCP, which may read it after that completion.
+        // But soft-iWARP gives an unsignalled buffer to TCP without copying it, and TCP may read it
+        // after that completion.
         let iwarp = pool.domain.context.kind == Some(TransportKind::Iwarp);
         let signal_period = if iwarp { 1 } else { (depths.send / 4).max(1) };
         let (send, recv) = (depths.send as usize, depths.recv as usize);
@@ -102,7 +103,7 @@ impl QueuePair {
             receives: Vec::with_capacity(recv),
             receive_buffers: Vec::with_capacity(recv),
             pool: ManuallyDrop::new(pool),
-            seats: ManuallyDrop::new(seats),
+            reservation: ManuallyDrop::new(reservation),
             id: id.clone(),
         };
         (0..depths.recv).for_each(|slot| queue_pair.stage_slot(slot));
@@ -278,7 +279,8 @@ impl Drop for QueuePair {
         // The two fields are not used again, and are dropped once the device writes no more.
         unsafe {
             (*self.id.raw()).qp = ptr::null_mut();
-            let used = (ManuallyDrop::take(&mut self.pool), ManuallyDrop::take(&mut self.seats));
+            let used =
+                (ManuallyDrop::take(&mut self.pool), ManuallyDrop::take(&mut self.reservation));
             destroyer::destroy(self.id.lib(), self.raw, (used, self.id.clone()));
         }
     }

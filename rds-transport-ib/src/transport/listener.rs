@@ -9,10 +9,10 @@ use rds_proto::transport::{Event, LinkId, ListenError};
 use rds_proto::wire::{RDMA_V4_PORT, TCP_PORT};
 use rds_proto::{ConnKey, Failure, TransportKind};
 
+use super::{IbTransport, next_token};
 use crate::devices::Source;
 use crate::link::{Link, Live, Stage};
 use crate::reasons;
-use crate::transport::{IbTransport, next_token};
 use crate::verbs::cm::{CmEvent, CmEventKind, CmId, EventChannel};
 use crate::verbs::device::ContextKey;
 
@@ -80,7 +80,7 @@ impl IbTransport {
     }
 
     /// An id bound to `local`, and so to its device.
-    pub(crate) fn bound(
+    pub(super) fn bound(
         &mut self,
         token: u64,
         local: IpAddr,
@@ -109,7 +109,7 @@ impl IbTransport {
         }
     }
 
-    pub(crate) fn listening(&mut self, token: u64, local: IpAddr) -> Result<CmId, ListenError> {
+    pub(super) fn listening(&mut self, token: u64, local: IpAddr) -> Result<CmId, ListenError> {
         let port = service_port(local);
         let (id, _) = self.bound(token, local, port)?;
         id.listen().map_err(|error| match error.errno() {
@@ -122,7 +122,7 @@ impl IbTransport {
     }
 
     /// Brings back listeners whose device has returned, or whose address is now on another port.
-    pub(crate) fn restore_listeners(&mut self) {
+    pub(super) fn restore_listeners(&mut self) {
         for index in 0..self.listeners.len() {
             let Listener { local, token, .. } = self.listeners[index];
             // No event tells of an address that moves, but a new id is bound to where it is now.
@@ -134,7 +134,7 @@ impl IbTransport {
         }
     }
 
-    pub(crate) fn listeners_lost(&mut self, device: ContextKey, failure: &Failure) {
+    pub(super) fn listeners_lost(&mut self, device: ContextKey, failure: &Failure) {
         for listener in &mut self.listeners {
             if listener.place().is_some_and(|(key, _)| key == device) {
                 listener.id = None;
@@ -144,7 +144,7 @@ impl IbTransport {
         }
     }
 
-    pub(crate) fn listener_event(&mut self, index: usize, mut event: CmEvent) {
+    pub(super) fn listener_event(&mut self, index: usize, mut event: CmEvent) {
         let local = self.listeners[index].local;
         if let Some(id) = event.request.take() {
             return self.request(local, id, &event.private_data);
@@ -162,7 +162,7 @@ impl IbTransport {
     }
 
     fn request(&mut self, local: IpAddr, mut id: CmId, private_data: &[u8]) {
-        match self.judge(local, &id, private_data) {
+        match self.validate_request(local, &id, private_data) {
             Ok((key, device, stage)) => {
                 let link = LinkId(next_token());
                 id.set_token(link.0);
@@ -175,13 +175,13 @@ impl IbTransport {
                 self.events.push(Event::ListenerFailed {
                     local,
                     remote: id.addresses().map(|(_, remote)| remote),
-                    failure: reasons::localise(self.kind, failure),
+                    failure: reasons::for_transport(self.kind, failure),
                 });
             }
         }
     }
 
-    fn judge(
+    fn validate_request(
         &mut self,
         local: IpAddr,
         id: &CmId,

@@ -1,5 +1,8 @@
 //! The transport's interface and its event loop.
 
+mod handshake;
+mod listener;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::IoSlice;
 use std::net::IpAddr;
@@ -9,6 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use listener::Listener;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollTimeout};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use rds_proto::DropReason::{IbQpEvent, IbUmmod};
@@ -18,7 +22,6 @@ use rds_rdma_sys::LoadError;
 
 use crate::devices::{Devices, Source};
 use crate::link::{Link, Live};
-use crate::listener::Listener;
 use crate::settings::{Settings, SettingsError};
 use crate::verbs::Libraries;
 use crate::verbs::cm::EventChannel;
@@ -55,33 +58,34 @@ pub enum OpenError {
 ///
 /// Devices need not be there when it is made. It belongs to one thread.
 pub struct IbTransport {
-    pub(crate) kind: TransportKind,
-    pub(crate) settings: Settings,
-    pub(crate) lib: Libraries,
-    pub(crate) links: BTreeMap<u64, Box<Link>>,
+    kind: TransportKind,
+    settings: Settings,
+    lib: Libraries,
+    links: BTreeMap<u64, Box<Link>>,
     /// Closed attempts that cannot be released yet: see [`Link::close`].
-    pub(crate) abandoned: BTreeMap<u64, Live>,
-    pub(crate) listeners: Vec<Listener>,
+    abandoned: BTreeMap<u64, Live>,
+    listeners: Vec<Listener>,
     /// Connections on which to propose the older version.
-    pub(crate) fallbacks: BTreeSet<ConnKey>,
+    fallbacks: BTreeSet<ConnKey>,
     /// What the next poll will report.
-    pub(crate) events: Vec<Event>,
-    pub(crate) devices: Devices,
-    pub(crate) cm: Option<Rc<EventChannel>>,
-    pub(crate) epoll: Rc<Epoll>,
+    events: Vec<Event>,
+    devices: Devices,
+    cm: Option<Rc<EventChannel>>,
+    epoll: Rc<Epoll>,
     /// Signalled by iWARP's connect calls as they return.
-    pub(crate) dials: Arc<EventFd>,
+    dials: Arc<EventFd>,
     batch: Box<Batch>,
     /// Links that the current completions belong to.
     touched: Vec<u64>,
     next_tick: Time,
-    next_look: Time,
-    /// The last look found something, so a descriptor may be readable with no edge to come.
+    next_descriptor_poll: Time,
+    /// The last poll of the descriptors found something, so a descriptor may be readable with no
+    /// edge to come.
     unfinished: bool,
 }
 
 /// Names a link or listener. Devices, and so their events, are shared by the whole process.
-pub(crate) fn next_token() -> u64 {
+fn next_token() -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(1);
     NEXT.fetch_add(1, Ordering::Relaxed)
 }
@@ -115,7 +119,7 @@ impl IbTransport {
             batch: Box::default(),
             touched: Vec::new(),
             next_tick: Time::default(),
-            next_look: Time::default(),
+            next_descriptor_poll: Time::default(),
             unfinished: false,
         })
     }
@@ -138,11 +142,11 @@ impl IbTransport {
         settings.check().map(|()| self.settings = settings)
     }
 
-    pub(crate) fn insert(&mut self, link: Link) {
+    fn insert(&mut self, link: Link) {
         self.links.insert(link.id.0, Box::new(link));
     }
 
-    pub(crate) fn scan(&mut self) {
+    fn scan(&mut self) {
         let added = |name| Event::Device { name, change: "added".to_owned() };
         self.events.extend(self.devices.scan().into_iter().map(added));
     }
@@ -153,7 +157,7 @@ impl IbTransport {
         }
     }
 
-    pub(crate) fn remove_device(&mut self, device: ContextKey) {
+    fn remove_device(&mut self, device: ContextKey) {
         let name = self.devices.get(device).map(|device| device.context().name.clone());
         let failure =
             IbUmmod.with(format!("{} was removed", name.as_deref().unwrap_or("the device")));
@@ -201,14 +205,14 @@ impl IbTransport {
     }
 
     /// Takes all that has completed, so that it is not overtaken by an event that ends its link.
-    fn catch_up(&mut self) {
+    fn drain_completions(&mut self) {
         let queues = self.devices.open.iter().flat_map(|device| &device.queues);
         let batches = queues.map(|queue| queue.batches()).max().unwrap_or(0);
         _ = (0..batches).all(|_| self.take_completions());
     }
 
     /// Serves the descriptors that are ready, and returns whether any was.
-    fn look(&mut self) -> bool {
+    fn poll_descriptors(&mut self) -> bool {
         let mut ready = [EpollEvent::empty(); 16];
         let count = self.epoll.wait(&mut ready, EpollTimeout::ZERO).unwrap_or(0);
         let ready = &ready[..count];
@@ -220,7 +224,7 @@ impl IbTransport {
         }
         let injected = self.devices.open.iter().any(|device| device.domain.has_injected_event());
         if Source::AsyncEvents.is_in(ready) || injected {
-            self.catch_up();
+            self.drain_completions();
             let devices: Vec<_> =
                 self.devices.open.iter().map(|open| open.context().key()).collect();
             for device in devices {
@@ -241,7 +245,7 @@ impl IbTransport {
         let Some(Ok(Some(event))) = self.cm.as_ref().map(EventChannel::next_event) else {
             return false;
         };
-        self.catch_up();
+        self.drain_completions();
         match self.listeners.iter().position(|listener| listener.token == event.token) {
             Some(index) => self.listener_event(index, event),
             None => self.link_event(&event),
@@ -280,7 +284,7 @@ impl IbTransport {
     fn tick(&mut self) {
         destroyer::reap();
         for device in self.devices.gone() {
-            self.catch_up();
+            self.drain_completions();
             self.remove_device(device);
         }
         if self.devices.may_have_changed() {
@@ -344,9 +348,9 @@ impl Transport for IbTransport {
 
     fn poll(&mut self, now: Time, events: &mut Vec<Event>) {
         self.take_completions();
-        if self.unfinished || now >= self.next_look {
-            self.next_look = now + DESCRIPTOR_INTERVAL;
-            self.unfinished = self.look();
+        if self.unfinished || now >= self.next_descriptor_poll {
+            self.next_descriptor_poll = now + DESCRIPTOR_INTERVAL;
+            self.unfinished = self.poll_descriptors();
         }
         if now >= self.next_tick {
             self.next_tick = now + TICK;
@@ -356,7 +360,7 @@ impl Transport for IbTransport {
     }
 
     fn prepare_to_sleep(&mut self) -> bool {
-        self.next_look = Time::default();
+        self.next_descriptor_poll = Time::default();
         if self.unfinished || !self.events.is_empty() {
             return false;
         }

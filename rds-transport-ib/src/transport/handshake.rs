@@ -5,14 +5,14 @@ use rds_proto::cm::{MINORS, PrivateData, Reject, Version};
 use rds_proto::transport::{Event, Greeting, LinkId, RdmaInfo};
 use rds_proto::{ConnKey, DropReason, Failure, TransportKind};
 
+use super::listener::{scoped, service_port};
+use super::{IbTransport, next_token};
 use crate::channel::Channel;
 use crate::devices::{Built, Devices};
 use crate::framing::{Credits, Framing};
 use crate::link::{Link, Live, Stage};
-use crate::listener::{scoped, service_port};
 use crate::reasons::{self, because};
 use crate::settings::Settings;
-use crate::transport::{IbTransport, next_token};
 use crate::verbs::cm::{CmEvent, CmEventKind};
 use crate::verbs::dial::Dial;
 
@@ -22,7 +22,7 @@ const MAX_INITIAL_CREDITS: u32 = 16383;
 const MAX_FALLBACKS: usize = 4096;
 
 impl IbTransport {
-    pub(crate) fn dial(&mut self, key: ConnKey) -> Result<LinkId, Failure> {
+    pub(super) fn dial(&mut self, key: ConnKey) -> Result<LinkId, Failure> {
         let link = LinkId(next_token());
         let (id, device) = self.bound(link.0, key.local, 0).map_err(because(ConnConnectFail))?;
         let remote = scoped(key.remote, service_port(key.remote), key.local);
@@ -36,7 +36,7 @@ impl IbTransport {
         Ok(link)
     }
 
-    pub(crate) fn answer(&mut self, id: LinkId) -> Result<(), Failure> {
+    pub(super) fn answer(&mut self, id: LinkId) -> Result<(), Failure> {
         let Some(link) = self.links.get_mut(&id.0) else { return Ok(()) };
         let live = link.live.as_mut().map_err(|failure| failure.clone())?;
         let Stage::Requested { request, version } = live.stage else { return Ok(()) };
@@ -54,7 +54,7 @@ impl IbTransport {
         accepted.map_err(|failure| link.fail(failure, &mut self.events))
     }
 
-    pub(crate) fn dials_returned(&mut self) {
+    pub(super) fn dials_returned(&mut self) {
         for link in self.links.values_mut() {
             let dial = link.live.as_ref().ok().and_then(|live| live.dial.as_ref());
             if let Some(Err(error)) = dial.and_then(Dial::outcome) {
@@ -66,7 +66,7 @@ impl IbTransport {
         }
     }
 
-    pub(crate) fn link_event(&mut self, event: &CmEvent) {
+    pub(super) fn link_event(&mut self, event: &CmEvent) {
         if let Some(live) = self.abandoned.remove(&event.token) {
             return live.id.disconnect();
         }
