@@ -1,60 +1,18 @@
 //! What applications do with their sockets, and what they should not.
 
-use std::fs::File;
-use std::io::IoSlice;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Relaxed;
 
 use arbitrary::{Result, Unstructured};
 use rds_ipc::shm::{ClientPage, QueuePage, signal};
-use rds_ipc::{Blocking, Endpoint, Received};
-use rdsd::engine::{Credentials, Engine, SocketNumber};
 use rustix::net::{self, RecvFlags, SendFlags};
 
+use crate::client::Application;
 use crate::rig::{LOCAL, PORTS, REMOTE, Rig};
 use crate::{damage, literal, size};
 
 const MAX_SOCKETS: usize = 6;
-
-pub struct Application {
-    number: SocketNumber,
-    descriptor: OwnedFd,
-    pub endpoint: Endpoint,
-    file: File,
-    /// Once it has damaged its own memory, the library is of no more use to it.
-    rogue: bool,
-}
-
-impl Application {
-    pub fn open(engine: &mut Engine, uid: u32, address: Option<SocketAddr>) -> Option<Self> {
-        let opened = engine.open_socket(Credentials { uid, pid: 0 }).ok()?;
-        let endpoint = Endpoint::from_new_files(&opened.files, None).expect("the files are new");
-        let _ = address.map(|address| engine.bind(opened.number, address, None));
-        let [file, ..] = opened.files;
-        let (number, descriptor) = (opened.number, opened.descriptor);
-        Some(Self { number, descriptor, endpoint, file: file.into(), rogue: false })
-    }
-
-    pub fn send(&self, to: Option<SocketAddr>, payload: &[u8]) -> bool {
-        self.endpoint.send(&self.descriptor, to, &[IoSlice::new(payload)], Blocking::No).is_ok()
-    }
-
-    /// The next message, after whatever notices come before it.
-    pub fn receive(&self) -> Option<(SocketAddr, Vec<u8>)> {
-        let copy = |item: Received<'_>| match item {
-            Received::Message(message) => Some((message.source(), message.payload.to_vec())),
-            _ => None,
-        };
-        let next = || self.endpoint.receive(&self.descriptor, Blocking::No, false, copy).ok();
-        std::iter::from_fn(next).flatten().next()
-    }
-
-    /// Keeps the socket open, and never touches its files again.
-    pub fn into_descriptor(self) -> OwnedFd {
-        self.descriptor
-    }
-}
 
 pub fn destination(script: &mut Unstructured<'_>) -> Result<SocketAddr> {
     let ip = *script.choose(&[REMOTE[0], REMOTE[1], LOCAL[0].0, LOCAL[1].0])?;
@@ -124,13 +82,14 @@ pub fn misbehave(rig: &mut Rig, script: &mut Unstructured<'_>) -> Result<()> {
             &[]
         }
     };
-    let doorbell = signal::doorbell_address(endpoint.status().doorbell.load(Relaxed));
+    let doorbell = signal::doorbell_address(endpoint.daemon_page().doorbell().load(Relaxed));
     let _ = doorbell.and_then(|to| net::sendto(descriptor, bell, SendFlags::DONTWAIT, &to));
     rig.maybe_settle(script)
 }
 
 #[cfg(test)]
 mod tests {
+    use std::fs::File;
     use std::os::unix::fs::FileExt;
 
     use super::*;

@@ -17,7 +17,8 @@ pub fn cm(data: &[u8]) -> Counters {
     let script = &mut Unstructured::new(data);
     let bytes = literal(script).unwrap_or_default();
     let reject = Reject::parse(bytes);
-    assert!(reject.to_string().bytes().all(|byte| matches!(byte, b' '..=b'~')), "{reject:?}");
+    let text = reject.to_string();
+    assert!(!text.is_empty() && text.bytes().all(|byte| matches!(byte, b' '..=b'~')), "{reject:?}");
     let explained = Reject::encode(&String::from_utf8_lossy(bytes));
     assert!(matches!(Reject::parse(&explained), Reject::Rdsd(_)));
 

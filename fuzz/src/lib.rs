@@ -5,6 +5,7 @@
 //! does, or never comes to rest, or writes something malformed, or harms a bystander.
 
 mod application;
+mod client;
 mod cm;
 mod control;
 mod damage;

@@ -18,7 +18,7 @@ use rdsd::state::Folder;
 use tempfile::TempDir;
 
 use crate::Counters;
-use crate::application::Application;
+use crate::client::Application;
 use crate::network::{Network, Scripted};
 
 const fn host(number: u8) -> IpAddr {

@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 use listenfd::ListenFd;
 use nix::unistd::Group;
+use rds_text::escape;
 use sd_notify::NotifyState;
 
 use crate::config::{self, Socket};
-use crate::logging::escape;
 
 fn notify(states: &[NotifyState<'_>]) {
     if let Err(error) = sd_notify::notify(states) {

@@ -46,10 +46,11 @@ fn a_clean_file_gives_its_values() {
 }
 
 #[test]
-fn other_spellings_and_encodings_load_the_same() {
+fn other_spellings_load_the_same() {
     let clean = load(CLEAN, &[]);
     for (from, to) in [
         ("# café", "\u{feff}# café"),
+        ("[peers]", "\u{feff}[peers]"),
         ("\n", "\r\n"),
         ("\n", "\r"),
         (" = ", "\u{a0}=\t"),
@@ -69,10 +70,59 @@ fn other_spellings_and_encodings_load_the_same() {
         assert!(CLEAN.contains(from));
         assert_eq!(load(CLEAN.replace(from, to), &[]), clean, "{to:?}");
     }
-    let utf16: Vec<_> =
-        format!("\u{feff}{CLEAN}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-    assert_eq!(load(utf16, &[]), clean);
-    assert_eq!(load(CLEAN.chars().map(|c| c as u8).collect::<Vec<_>>(), &[]), clean, "Latin-1");
+}
+
+#[test]
+fn every_encoding_loads_the_same() {
+    let clean = load(CLEAN, &[]).unwrap();
+    let utf16 = |bytes: fn(u16) -> [u8; 2]| -> Vec<u8> {
+        format!("\u{feff}{CLEAN}# ").encode_utf16().flat_map(bytes).collect()
+    };
+    let (little, big) = (utf16(u16::to_le_bytes), utf16(u16::to_be_bytes));
+    for (name, bytes) in [
+        ("Latin-1", CLEAN.chars().map(|c| c as u8).collect()),
+        ("UTF-8, cut short in a comment", [CLEAN.as_bytes(), b"# \xe2\x82"].concat()),
+        ("UTF-16LE", little.clone()),
+        ("UTF-16BE", big),
+        ("UTF-16 with a lone surrogate", [&little[..], b"\x00\xd8\n\x00"].concat()),
+        ("UTF-16 with a one-byte newline added", [&little[..], b"\n\x00\n"].concat()),
+    ] {
+        assert_eq!(load(bytes, &[]).as_ref(), Ok(&clean), "{name}");
+    }
+    let error = load(b"socket.path = '/caf\xe9'", &[]).unwrap_err();
+    assert_eq!(
+        error,
+        "FILE, line 1: socket.path = /caf\u{fffd}: must be UTF-8 without control characters"
+    );
+}
+
+#[test]
+fn loose_forms_give_their_values() {
+    let group = r#"[{ name = "a+b", ports = [{ addresses = ["10.0.0.1/24", "10.0.0.2/8"], interface = "a" }, { addresses = [], interface = "b" }] }]"#;
+    for (file, key, value) in [
+        ("", "tcp.port", "16385"),
+        ("tcp.port = ' 80 '", "tcp.port", "80"),
+        ("tcp.port = 80.0", "tcp.port", "80"),
+        ("tcp = { port = 0x50 }", "tcp.port", "80"),
+        ("'tcp.port' = 80", "tcp.port", "80"),
+        ("spin.max = 0", "spin.max", "0s"),
+        ("socket.linger = '1m 30s'", "socket.linger", "90s"),
+        ("socket.group = 100", "socket.group", "100"),
+        ("socket.send_buffer = '1.5 MB'", "socket.send_buffer", "1500000"),
+        ("metrics.listen = 'localhost:1'", "metrics.listen", "127.0.0.1:1"),
+        ("metrics.listen = 'OFF'", "metrics.listen", "off"),
+        ("log.level = 'Warning'", "log.level", "warn"),
+        ("listen = '[10.0.0.1 ::2]'", "listen", r#"["10.0.0.1", "::2"]"#),
+        ("[listen]\nAddress = '10.0.0.1'", "listen", r#"["10.0.0.1"]"#),
+        (
+            "listen = '10.0.0.1,10.0.0.2'\n[bonding.groups]\n\
+             Ports = [{ interface = 'a', address = '10.0.0.1/24', addresses = '10.0.0.2/8' }, 'b']",
+            "bonding.groups",
+            group,
+        ),
+    ] {
+        assert_eq!(load(file, &[]).unwrap().get(key).unwrap(), value, "{file}");
+    }
 }
 
 #[test]

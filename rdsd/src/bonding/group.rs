@@ -12,7 +12,7 @@ use rds_proto::DropReason;
 use tracing::{info, warn};
 
 use super::announce::Announcer;
-use super::host::{Host, Link, View};
+use super::host::{Host, Link, Snapshot};
 use super::policy::{Cause, Health, Move, Policy};
 use super::{Notice, Outbox};
 use crate::config;
@@ -70,15 +70,16 @@ impl Group {
         &self.config.ports[port].interface
     }
 
-    /// Takes in the ports' states. `outages` names interfaces that were down since the last look.
+    /// Records the ports' states. `outages` names interfaces that were down since the last call.
     pub fn observe(
         &mut self,
-        view: &View,
+        snapshot: &Snapshot,
         outages: &BTreeSet<String>,
         now: Instant,
         outbox: &Outbox,
     ) {
-        let look = |port: &config::Port| port_state(&port.interface, view, !self.rdma.is_empty());
+        let look =
+            |port: &config::Port| port_state(&port.interface, snapshot, !self.rdma.is_empty());
         let ports: Vec<_> = self.config.ports.iter().map(look).collect();
         for (number, port) in ports.iter().enumerate() {
             if outages.contains(&port.interface) {
@@ -108,16 +109,16 @@ impl Group {
     pub fn act(
         &mut self,
         host: &mut Host,
-        view: &View,
+        snapshot: &Snapshot,
         now: Instant,
         outbox: &Outbox,
     ) -> Vec<IpAddr> {
         let mut touched = Vec::new();
         for number in 0..self.addresses.len() {
             let Address { network, retry_at, .. } = self.addresses[number];
-            let holders = self.holders(network.addr(), view);
+            let holders = self.holders(network.addr(), snapshot);
             // Whoever put it on an interface outside the group has taken charge of it.
-            if holders.is_empty() && view.copies(network.addr()).next().is_some() {
+            if holders.is_empty() && snapshot.copies(network.addr()).next().is_some() {
                 continue;
             }
             let Some(step) = self.policy.decide(number, &holders, now) else {
@@ -128,11 +129,11 @@ impl Group {
             if retry_at.is_some_and(|at| now < at) {
                 continue;
             }
-            match self.carry_out(number, step, host, view, outbox) {
+            match self.apply_move(number, step, host, snapshot, outbox) {
                 Ok(()) => touched.push(network.addr()),
                 Err(error) => {
                     self.addresses[number].retry_at = Some(now + RETRY);
-                    self.complain(
+                    self.report_problem(
                         number,
                         format!("cannot move it to {}: {error}", self.interface(step.to)),
                     );
@@ -142,14 +143,16 @@ impl Group {
         touched
     }
 
-    fn holders(&self, address: IpAddr, view: &View) -> Vec<usize> {
+    fn holders(&self, address: IpAddr, snapshot: &Snapshot) -> Vec<usize> {
         let holds = |&port: &usize| {
-            view.copies(address).any(|copy| view.name(copy.index) == Some(self.interface(port)))
+            snapshot
+                .copies(address)
+                .any(|copy| snapshot.name(copy.index) == Some(self.interface(port)))
         };
         (0..self.config.ports.len()).filter(holds).collect()
     }
 
-    fn complain(&mut self, number: usize, problem: String) {
+    fn report_problem(&mut self, number: usize, problem: String) {
         let report = &mut self.addresses[number].report;
         if report.problem.as_ref() != Some(&problem) {
             warn!(group = self.config.name, address = %report.address, "bonding: {problem}");
@@ -159,31 +162,34 @@ impl Group {
 
     /// Adds before it removes: a refusal then costs no connection, and a crash leaves two
     /// copies rather than none.
-    fn carry_out(
+    fn apply_move(
         &mut self,
         number: usize,
         step: Move,
         host: &mut Host,
-        view: &View,
+        snapshot: &Snapshot,
         outbox: &Outbox,
     ) -> io::Result<()> {
         let network = self.addresses[number].network;
         let address = network.addr();
-        let link =
-            view.link(self.interface(step.to)).ok_or(io::Error::from_raw_os_error(libc::ENODEV))?;
-        if !view.copies(address).any(|copy| copy.index == link.index) {
+        let link = snapshot
+            .link(self.interface(step.to))
+            .ok_or(io::Error::from_raw_os_error(libc::ENODEV))?;
+        if !snapshot.copies(address).any(|copy| copy.index == link.index) {
             host.add(network, link.index)?;
         }
         self.policy.moved(number, step.to);
-        // A peer redials the moment that it sees the drop, and must not pick the old port. The
-        // announcement that counts, and reports its errors, is the one after the removal.
+        // A peer redials the moment that it sees the drop, and must not pick the old port. Errors
+        // are ignored here, because the address is announced again after the removal.
         let _ = self.announcer.send(address, link);
-        self.proclaim(number, step, outbox);
-        let in_group =
-            |index| self.config.ports.iter().any(|port| view.name(index) == Some(&port.interface));
-        let mut others =
-            view.copies(address).filter(|copy| copy.index != link.index && in_group(copy.index));
-        let removed = others.try_for_each(|copy| host.remove(copy, view));
+        self.report_move(number, step, outbox);
+        let in_group = |index| {
+            self.config.ports.iter().any(|port| snapshot.name(index) == Some(&port.interface))
+        };
+        let mut others = snapshot
+            .copies(address)
+            .filter(|copy| copy.index != link.index && in_group(copy.index));
+        let removed = others.try_for_each(|copy| host.remove(copy, snapshot));
         self.addresses[number].announced = None;
         self.announce_from(number, step.to, link, Instant::now());
         outbox.send(Notice::Arrived(address));
@@ -191,7 +197,7 @@ impl Group {
     }
 
     /// Logs and counts a move, and has its connections dropped before the move can break them.
-    fn proclaim(&mut self, number: usize, Move { to, cause }: Move, outbox: &Outbox) {
+    fn report_move(&mut self, number: usize, Move { to, cause }: Move, outbox: &Outbox) {
         let address = self.addresses[number].network.addr();
         let (group, name) = (&self.config.name, &self.config.ports[to].interface);
         let report = &mut self.addresses[number].report;
@@ -213,7 +219,7 @@ impl Group {
             Cause::Missing => {
                 return info!(group, "bonding: {address} was on no port; put it on {name}");
             }
-            Cause::Doubled => {
+            Cause::Duplicated => {
                 return warn!(group, "bonding: {address} was on several ports; kept it on {name}");
             }
         };
@@ -223,10 +229,10 @@ impl Group {
 
     /// Announces each address anew at start-up and whenever its port has been down, and sends
     /// the repeats that are due.
-    pub fn announce(&mut self, view: &View, now: Instant) {
+    pub fn announce(&mut self, snapshot: &Snapshot, now: Instant) {
         for number in 0..self.addresses.len() {
-            if let [port] = self.holders(self.addresses[number].network.addr(), view)[..]
-                && let Some(link) = view.link(self.interface(port))
+            if let [port] = self.holders(self.addresses[number].network.addr(), snapshot)[..]
+                && let Some(link) = snapshot.link(self.interface(port))
             {
                 self.announce_from(number, port, link, now);
             }
@@ -234,7 +240,7 @@ impl Group {
     }
 
     fn announce_from(&mut self, number: usize, port: usize, link: &Link, now: Instant) {
-        let Some(since) = self.policy.fit_since(number, port) else { return };
+        let Some(since) = self.policy.healthy_since(number, port) else { return };
         let address = &mut self.addresses[number];
         if address.announced.replace((port, since)) != Some((port, since)) {
             (address.announcements, address.announce_at) = (0, Some(now));
@@ -243,7 +249,7 @@ impl Group {
             return;
         }
         let sent = self.announcer.send(address.network.addr(), link);
-        // A new IPv6 address is unusable for a moment, and there is news when that ends.
+        // A new IPv6 address is unusable for a moment, and a notification comes when that ends.
         if sent.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrNotAvailable) {
             return;
         }
@@ -254,13 +260,16 @@ impl Group {
         }
     }
 
-    pub fn report(&self, view: &View, now: Instant, problem: Option<&str>) -> GroupReport {
+    pub fn report(&self, snapshot: &Snapshot, now: Instant, problem: Option<&str>) -> GroupReport {
         let address = |(number, address): (usize, &Address)| {
-            let copies = view.copies(address.network.addr());
+            let copies = snapshot.copies(address.network.addr());
             let failback_at =
                 self.policy.failback_at(number).and_then(|at| at.checked_duration_since(now));
             BondedAddress {
-                on: copies.filter_map(|copy| view.name(copy.index)).map(str::to_owned).collect(),
+                on: copies
+                    .filter_map(|copy| snapshot.name(copy.index))
+                    .map(str::to_owned)
+                    .collect(),
                 failback_at: failback_at.map(|wait| {
                     humantime::format_rfc3339_seconds(SystemTime::now() + wait).to_string()
                 }),
@@ -276,9 +285,9 @@ impl Group {
     }
 }
 
-fn port_state(interface: &str, view: &View, needs_rdma: bool) -> BondedPort {
-    let link = view.link(interface);
-    let rdma = link.and_then(|link| view.rdma_port(link));
+fn port_state(interface: &str, snapshot: &Snapshot, needs_rdma: bool) -> BondedPort {
+    let link = snapshot.link(interface);
+    let rdma = link.and_then(|link| snapshot.rdma_port(link));
     let state = match (link, rdma) {
         (None, _) => PortState::Absent,
         (Some(link), _) if !link.live => PortState::Down,

@@ -5,19 +5,19 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use ipnet::IpNet;
+use netlink_packet_core::{DefaultNla, Emitable, NLM_F_CREATE, NLM_F_EXCL, parse_ip};
+use netlink_packet_route::AddressFamily;
+use netlink_packet_route::address::{
+    AddressAttribute, AddressHeader, AddressHeaderFlags, AddressMessage,
+};
+use netlink_packet_route::link::{
+    AfSpecInet, AfSpecUnspec, InetDevConf, LinkAttribute, LinkFlags, LinkHeader, LinkMessage,
+};
 use nix::libc;
 
-use super::netlink::{Attributes, Netlink, attribute, bytes, number};
+use super::netlink::{Attributes, Netlink};
 
-/// The sizes of `ifinfomsg` and `ifaddrmsg`.
-const LINK_HEADER: usize = 16;
-const ADDRESS_HEADER: usize = 8;
-
-/// From `linux/if_link.h` and `linux/ip.h`.
-const IFLA_INET_CONF: u16 = 1;
-const IPV4_DEVCONF_PROMOTE_SECONDARIES: u16 = 20;
-
-/// From `rdma/rdma_netlink.h`.
+/// From `rdma/rdma_netlink.h`, which the netlink crates do not cover.
 mod nldev {
     pub const GET: u16 = 5 << 10 | 1;
     pub const PORT_GET: u16 = 5 << 10 | 5;
@@ -45,19 +45,19 @@ pub(super) struct Link {
 
 impl Link {
     fn parse(body: &[u8]) -> Option<Self> {
-        const LIVE: u32 = (libc::IFF_UP | libc::IFF_RUNNING | libc::IFF_LOWER_UP) as u32;
-        let attributes = Attributes(body.get(LINK_HEADER..)?);
-        let info = Attributes(attributes.get(libc::IFLA_LINKINFO).unwrap_or_default());
-        let stacked =
-            matches!(info.text(libc::IFLA_INFO_KIND).as_deref(), Some("vlan" | "macvlan"))
-                && attributes.get(libc::IFLA_LINK_NETNSID).is_none();
+        let header = LinkHeader::parse(body).ok()?;
+        let attributes = Attributes(&body[header.buffer_len()..]);
+        let kind = Attributes(&attributes.get(libc::IFLA_LINKINFO).unwrap_or_default())
+            .text(libc::IFLA_INFO_KIND);
+        let stacked = matches!(kind.as_deref(), Some("vlan" | "macvlan"))
+            && attributes.get(libc::IFLA_LINK_NETNSID).is_none();
         Some(Self {
-            index: number(body, 4),
+            index: header.index,
             name: attributes.text(libc::IFLA_IFNAME)?,
-            live: number(body, 8) & LIVE == LIVE,
-            hardware: u16::from_ne_bytes(bytes(body, 2)),
-            address: attributes.get(libc::IFLA_ADDRESS).unwrap_or_default().to_vec(),
-            broadcast: attributes.get(libc::IFLA_BROADCAST).unwrap_or_default().to_vec(),
+            live: header.flags.contains(LinkFlags::Up | LinkFlags::Running | LinkFlags::LowerUp),
+            hardware: header.link_layer_type.into(),
+            address: attributes.get(libc::IFLA_ADDRESS).unwrap_or_default(),
+            broadcast: attributes.get(libc::IFLA_BROADCAST).unwrap_or_default(),
             parent: attributes.number(libc::IFLA_LINK).filter(|_| stacked),
         })
     }
@@ -75,19 +75,18 @@ pub(super) struct Assigned {
 
 impl Assigned {
     fn parse(body: &[u8]) -> Option<Self> {
-        let attributes = Attributes(body.get(ADDRESS_HEADER..)?);
-        let raw = attributes.get(libc::IFA_LOCAL).or(attributes.get(libc::IFA_ADDRESS))?;
-        let [family, prefix, flags] = bytes(body, 0);
-        let address = match family.into() {
-            libc::AF_INET => IpAddr::from(bytes::<4>(raw, 0)),
-            libc::AF_INET6 => IpAddr::from(bytes::<16>(raw, 0)),
-            _ => return None,
-        };
+        let header = AddressHeader::parse(body).ok()?;
+        if !matches!(header.family, AddressFamily::Inet | AddressFamily::Inet6) {
+            return None;
+        }
+        let attributes = Attributes(&body[header.buffer_len()..]);
+        let raw = attributes.get(libc::IFA_LOCAL).or_else(|| attributes.get(libc::IFA_ADDRESS))?;
+        let address = parse_ip(&raw).ok()?;
         Some(Self {
-            index: number(body, 4),
-            network: IpNet::new(address, prefix).ok()?,
-            usable: u32::from(flags) & libc::IFA_F_TENTATIVE == 0,
-            secondary: address.is_ipv4() && u32::from(flags) & libc::IFA_F_SECONDARY != 0,
+            index: header.index,
+            network: IpNet::new(address, header.prefix_len).ok()?,
+            usable: !header.flags.contains(AddressHeaderFlags::Tentative),
+            secondary: address.is_ipv4() && header.flags.contains(AddressHeaderFlags::Secondary),
         })
     }
 }
@@ -101,13 +100,13 @@ pub(super) struct RdmaPort {
 
 /// The host at one moment.
 #[derive(Default)]
-pub(super) struct View {
+pub(super) struct Snapshot {
     pub links: Vec<Link>,
     pub addresses: Vec<Assigned>,
     rdma: Vec<RdmaPort>,
 }
 
-impl View {
+impl Snapshot {
     pub fn link(&self, name: &str) -> Option<&Link> {
         self.links.iter().find(|link| link.name == name)
     }
@@ -128,7 +127,7 @@ impl View {
 
 /// The way to ask the kernel about the network, and to change it.
 pub(super) struct Host {
-    news: Netlink,
+    notifications: Netlink,
     route: Netlink,
     rdma: Option<Netlink>,
 }
@@ -137,34 +136,35 @@ impl Host {
     pub fn open() -> io::Result<Self> {
         let groups = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
         Ok(Self {
-            news: Netlink::subscribe(groups)?,
+            notifications: Netlink::subscribe(groups)?,
             route: Netlink::open(libc::NETLINK_ROUTE)?,
             rdma: None,
         })
     }
 
     /// Readable when an interface or address has changed.
-    pub fn news(&self) -> BorrowedFd<'_> {
-        self.news.as_fd()
+    pub fn notifications(&self) -> BorrowedFd<'_> {
+        self.notifications.as_fd()
     }
 
-    /// Takes the news, and gives the interfaces that were down in it. They may be up again by now.
+    /// Reads the notifications, and names the interfaces that were down. They may be up by now.
     pub fn take_outages(&mut self) -> Vec<String> {
         let mut names = Vec::new();
-        self.news.drain(|message| {
-            let link = (message.kind == libc::RTM_NEWLINK).then(|| Link::parse(message.body));
+        self.notifications.drain(|message| {
+            let link = (message.message_type() == libc::RTM_NEWLINK)
+                .then(|| Link::parse(message.payload()));
             names.extend(link.flatten().filter(|link| !link.live).map(|link| link.name));
         });
         names
     }
 
-    pub fn look(&mut self, with_rdma: bool) -> io::Result<View> {
+    pub fn snapshot(&mut self, with_rdma: bool) -> io::Result<Snapshot> {
         // Addresses come first, so that one that left with its link is seen with the link down.
         let addresses =
-            self.route.dump(libc::RTM_GETADDR, &[0; ADDRESS_HEADER], Assigned::parse)?;
-        let links = self.route.dump(libc::RTM_GETLINK, &[0; LINK_HEADER], Link::parse)?;
+            self.route.dump(libc::RTM_GETADDR, &AddressMessage::default(), Assigned::parse)?;
+        let links = self.route.dump(libc::RTM_GETLINK, &LinkMessage::default(), Link::parse)?;
         let rdma = if with_rdma { self.rdma_ports()? } else { Vec::new() };
-        Ok(View { links, addresses, rdma })
+        Ok(Snapshot { links, addresses, rdma })
     }
 
     fn rdma_ports(&mut self) -> io::Result<Vec<RdmaPort>> {
@@ -173,10 +173,11 @@ impl Host {
         }
         let Some(netlink) = &mut self.rdma else { return Ok(Vec::new()) };
         let mut ports = Vec::new();
-        for device in
-            netlink.dump(nldev::GET, &[], |body| Attributes(body).number(nldev::DEV_INDEX))?
+        let all: &[DefaultNla] = &[];
+        for index in
+            netlink.dump(nldev::GET, &all, |body| Attributes(body).get(nldev::DEV_INDEX))?
         {
-            let request = attribute(nldev::DEV_INDEX, &device.to_ne_bytes());
+            let request = DefaultNla::new(nldev::DEV_INDEX, index);
             let found = netlink.dump(nldev::PORT_GET, &request, |body| {
                 let port = Attributes(body);
                 Some(RdmaPort {
@@ -196,73 +197,58 @@ impl Host {
     }
 
     pub fn add(&mut self, network: IpNet, index: u32) -> io::Result<()> {
-        // Duplicate detection would find the copy that is being replaced, and takes a second.
-        let flags = if network.addr().is_ipv6() { libc::IFA_F_NODAD as u8 } else { 0 };
-        let mut request = address_request(network, index, flags);
-        if let IpNet::V4(network) = network
-            && network.prefix_len() < 31
-        {
-            request.extend(attribute(libc::IFA_BROADCAST, &network.broadcast().octets()));
+        let mut request = address_message(network, index);
+        match network {
+            // Duplicate detection would find the copy that is being replaced, and takes a second.
+            IpNet::V6(_) => request.header.flags = AddressHeaderFlags::Nodad,
+            IpNet::V4(network) if network.prefix_len() < 31 => {
+                request.attributes.push(AddressAttribute::Broadcast(network.broadcast()));
+            }
+            IpNet::V4(_) => {}
         }
-        let added =
-            self.route.change(libc::RTM_NEWADDR, libc::NLM_F_CREATE | libc::NLM_F_EXCL, &request);
-        unless(added, &[libc::EEXIST])
+        let added = self.route.change(libc::RTM_NEWADDR, NLM_F_CREATE | NLM_F_EXCL, &request);
+        ignoring(added, &[libc::EEXIST])
     }
 
-    pub fn remove(&mut self, copy: &Assigned, view: &View) -> io::Result<()> {
+    pub fn remove(&mut self, copy: &Assigned, snapshot: &Snapshot) -> io::Result<()> {
         let depends = |other: &Assigned| {
             other.secondary
                 && other.index == copy.index
                 && other.network.trunc() == copy.network.trunc()
         };
-        if !copy.secondary && view.addresses.iter().any(depends) {
-            unless(self.promote_secondaries(copy.index), &[libc::ENODEV])?;
+        if !copy.secondary && snapshot.addresses.iter().any(depends) {
+            ignoring(self.promote_secondaries(copy.index), &[libc::ENODEV])?;
         }
         let removed =
-            self.route.change(libc::RTM_DELADDR, 0, &address_request(copy.network, copy.index, 0));
-        unless(removed, &[libc::EADDRNOTAVAIL, libc::ENODEV])
+            self.route.change(libc::RTM_DELADDR, 0, &address_message(copy.network, copy.index));
+        ignoring(removed, &[libc::EADDRNOTAVAIL, libc::ENODEV])
     }
 
     /// Without this, Linux removes every address of a subnet along with the first.
     fn promote_secondaries(&mut self, index: u32) -> io::Result<()> {
-        let setting = attribute(IPV4_DEVCONF_PROMOTE_SECONDARIES, &1u32.to_ne_bytes());
-        let nesting = [IFLA_INET_CONF, libc::AF_INET as u16, libc::IFLA_AF_SPEC];
-        let nested = nesting.into_iter().fold(setting, |inner, kind| attribute(kind, &inner));
-        let request = [&[0; 4][..], &index.to_ne_bytes(), &[0; 8], &nested].concat();
+        let mut settings = InetDevConf::default();
+        settings.promote_secondaries = 1;
+        let inet = AfSpecUnspec::Inet(vec![AfSpecInet::DevConfRequest(settings)]);
+        let mut request = LinkMessage::default();
+        request.header.index = index;
+        request.attributes.push(LinkAttribute::AfSpecUnspec(vec![inet]));
         self.route.change(libc::RTM_SETLINK, 0, &request)
     }
 }
 
-fn address_request(network: IpNet, index: u32, flags: u8) -> Vec<u8> {
-    let (family, raw) = match network.addr() {
-        IpAddr::V4(address) => (libc::AF_INET, address.octets().to_vec()),
-        IpAddr::V6(address) => (libc::AF_INET6, address.octets().to_vec()),
-    };
-    let header = [family as u8, network.prefix_len(), flags, libc::RT_SCOPE_UNIVERSE];
-    [&header[..], &index.to_ne_bytes(), &attribute(libc::IFA_LOCAL, &raw)].concat()
+fn address_message(network: IpNet, index: u32) -> AddressMessage {
+    let family = if network.addr().is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
+    let mut message = AddressMessage::default();
+    message.header =
+        AddressHeader { family, prefix_len: network.prefix_len(), index, ..Default::default() };
+    message.attributes.push(AddressAttribute::Local(network.addr()));
+    message
 }
 
-/// Passes over the errors that mean that the work is already done.
-fn unless(result: io::Result<()>, done: &[i32]) -> io::Result<()> {
+/// Ignores the errors that mean that the work is already done.
+fn ignoring(result: io::Result<()>, done: &[i32]) -> io::Result<()> {
     match result {
         Err(error) if error.raw_os_error().is_some_and(|code| done.contains(&code)) => Ok(()),
         result => result,
-    }
-}
-
-/// The capabilities that bonding needs, by their numbers in `linux/capability.h`.
-#[derive(Clone, Copy)]
-pub(super) enum Capability {
-    NetAdmin = 12,
-    NetRaw = 13,
-}
-
-impl Capability {
-    /// Where `/proc` cannot tell, trying will.
-    pub fn is_lacking(self) -> bool {
-        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-        let mask = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
-        let mask = mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
-        mask.is_some_and(|mask| mask >> self as u8 & 1 == 0)
     }
 }

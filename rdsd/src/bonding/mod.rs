@@ -96,7 +96,7 @@ impl Settings {
 /// The running thread. Dropping this ends it, and leaves every address where it is.
 pub struct Bonding {
     settings: mpsc::Sender<Settings>,
-    bell: UnixStream,
+    wake: UnixStream,
 }
 
 impl Bonding {
@@ -104,20 +104,20 @@ impl Bonding {
     pub fn start(config: &Config) -> io::Result<(Self, notices::Receiver<Notice>)> {
         let (outbox, notices) = notices::channel(256);
         let (settings, changes) = mpsc::channel();
-        let (bell, ear) = UnixStream::pair()?;
-        bell.set_nonblocking(true)?;
+        let (wake, woken) = UnixStream::pair()?;
+        wake.set_nonblocking(true)?;
         let mut watcher = watcher::Watcher::new(Outbox(outbox))?;
         watcher.configure(Settings::of(config));
         thread::Builder::new()
             .name("addresses".into())
-            .spawn(move || watcher.run(&changes, ear))?;
-        Ok((Self { settings, bell }, notices))
+            .spawn(move || watcher.run(&changes, woken))?;
+        Ok((Self { settings, wake }, notices))
     }
 
-    /// Takes up a changed configuration.
+    /// Applies a changed configuration.
     pub fn configure(&self, config: &Config) {
-        // A bell that is full has been rung.
         let _ = self.settings.send(Settings::of(config));
-        let _ = (&self.bell).write(&[0]);
+        // If the socket is full, the thread already has a wake-up waiting.
+        let _ = (&self.wake).write(&[0]);
     }
 }

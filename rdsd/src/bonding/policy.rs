@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-/// How long an address that someone took off a working port is left off. They may be moving it.
+/// The wait before restoring an address that something else removed, in case it is being moved.
 pub(super) const GRACE: Duration = Duration::from_secs(1);
 
 /// What works on a port, and so also what an address needs of it.
@@ -26,7 +26,7 @@ pub(super) enum Cause {
     /// It is on no port.
     Missing,
     /// It is on several.
-    Doubled,
+    Duplicated,
 }
 
 /// Put the address on this port, and on no other.
@@ -78,8 +78,8 @@ impl Policy {
         *rdma_since = (health >= Health::Rdma).then(|| rdma_since.unwrap_or(now));
     }
 
-    /// Since when `port` has been fit for `address`.
-    pub fn fit_since(&self, address: usize, port: usize) -> Option<Instant> {
+    /// Since when `port` has had all that `address` needs.
+    pub fn healthy_since(&self, address: usize, port: usize) -> Option<Instant> {
         match self.addresses[address].needs {
             Health::Rdma => self.ports[port].rdma_since,
             _ => self.ports[port].link_since,
@@ -90,28 +90,28 @@ impl Policy {
     pub fn failback_at(&self, address: usize) -> Option<Instant> {
         let Address { home, place, .. } = self.addresses[address];
         let since =
-            self.fit_since(address, home).filter(|_| place.is_some_and(|port| port != home))?;
+            self.healthy_since(address, home).filter(|_| place.is_some_and(|port| port != home))?;
         Some(since + self.hold_down)
     }
 
     /// `holders` are the group's ports that have the address.
     pub fn decide(&mut self, address: usize, holders: &[usize], now: Instant) -> Option<Move> {
         let Address { home, place, missing_since, .. } = self.addresses[address];
-        let fit = |port| self.fit_since(address, port).is_some();
+        let healthy = |port| self.healthy_since(address, port).is_some();
         let holder = holders
             .iter()
             .copied()
-            .min_by_key(|&port| (!fit(port), Some(port) != place, port != home));
+            .min_by_key(|&port| (!healthy(port), Some(port) != place, port != home));
         let state = &mut self.addresses[address];
         state.place = holder.or(place);
         state.missing_since = holder.is_none().then(|| missing_since.unwrap_or(now));
 
         let (to, cause) = match holder.or(place) {
-            None => (self.refuge(address, now)?, Cause::Missing),
-            Some(from) if self.fit_since(address, from).is_none() => {
-                match self.refuge(address, now) {
+            None => (self.best_port(address, now)?, Cause::Missing),
+            Some(from) if self.healthy_since(address, from).is_none() => {
+                match self.best_port(address, now) {
                     Some(to) => (to, Cause::Failover { from }),
-                    None if holders.len() > 1 => (from, Cause::Doubled),
+                    None if holders.len() > 1 => (from, Cause::Duplicated),
                     None => return None,
                 }
             }
@@ -122,7 +122,7 @@ impl Policy {
             Some(from) if self.failback_at(address).is_some_and(|at| now >= at) => {
                 (home, Cause::Failback { from })
             }
-            Some(port) if holders.len() > 1 => (port, Cause::Doubled),
+            Some(port) if holders.len() > 1 => (port, Cause::Duplicated),
             Some(_) => return None,
         };
         Some(Move { to, cause })
@@ -133,16 +133,18 @@ impl Policy {
         self.addresses[address].place = Some(to);
     }
 
-    /// The best fit port: one that has stayed up, then the home, then the least loaded.
-    fn refuge(&self, address: usize, now: Instant) -> Option<usize> {
+    /// Among healthy ports, prefers one past its hold-down, then the home, then the least loaded.
+    fn best_port(&self, address: usize, now: Instant) -> Option<usize> {
         let Address { home, place, .. } = self.addresses[address];
         let rank = |port| {
-            let shaky = place.is_some() && now < self.fit_since(address, port)? + self.hold_down;
+            let in_hold_down =
+                place.is_some() && now < self.healthy_since(address, port)? + self.hold_down;
             let load = self.addresses.iter().filter(|other| other.place == Some(port)).count();
-            Some((shaky, port != home, load, port))
+            Some((in_hold_down, port != home, load, port))
         };
-        let fit = (0..self.ports.len()).filter(|&port| self.fit_since(address, port).is_some());
-        fit.filter_map(rank).min().map(|(.., port)| port)
+        let healthy =
+            (0..self.ports.len()).filter(|&port| self.healthy_since(address, port).is_some());
+        healthy.filter_map(rank).min().map(|(.., port)| port)
     }
 }
 

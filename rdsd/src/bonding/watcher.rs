@@ -1,4 +1,4 @@
-//! The thread's loop: look at the host, act, tell the engine, and wait for news.
+//! The thread's loop: read the host's state, move addresses, tell the engine, and wait.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Read};
@@ -10,14 +10,15 @@ use std::time::Instant;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use rds_ipc::control::GroupReport;
+use rustix::thread::{CapabilitySet, capabilities};
 use tracing::{error, warn};
 
 use super::group::Group;
-use super::host::{Capability, Host, View};
+use super::host::{Host, Snapshot};
 use super::{Notice, Outbox, Settings};
 
-/// How often groups are looked at without news. RDMA ports send none, and Linux may hold back
-/// news of a lost carrier for a second.
+/// How often groups are polled. RDMA ports send no notifications, and Linux may delay that of a
+/// lost carrier by a second.
 const TICK_MS: u8 = 100;
 
 const NO_ADMIN: &str = "rdsd lacks CAP_NET_ADMIN, so it will move no address";
@@ -26,15 +27,15 @@ const NO_RAW: &str =
 const REMEDY: &str = "under systemd, install the drop-in bonding.conf";
 
 /// The interfaces that have each address, by index, with their names.
-type Places = BTreeMap<IpAddr, BTreeMap<u32, String>>;
+type Locations = BTreeMap<IpAddr, BTreeMap<u32, String>>;
 
-fn places(view: &View) -> Places {
-    let mut places = Places::new();
-    for copy in view.addresses.iter().filter(|copy| copy.usable) {
-        let name = view.name(copy.index).unwrap_or("an interface that is gone");
-        places.entry(copy.network.addr()).or_default().insert(copy.index, name.to_owned());
+fn locations(snapshot: &Snapshot) -> Locations {
+    let mut locations = Locations::new();
+    for copy in snapshot.addresses.iter().filter(|copy| copy.usable) {
+        let name = snapshot.name(copy.index).unwrap_or("an interface that is gone");
+        locations.entry(copy.network.addr()).or_default().insert(copy.index, name.to_owned());
     }
-    places
+    locations
 }
 
 pub(super) struct Watcher {
@@ -42,23 +43,25 @@ pub(super) struct Watcher {
     outbox: Outbox,
     groups: Vec<Group>,
     problem: Option<&'static str>,
-    /// Interfaces that were down at some time since the last look that succeeded.
+    /// Interfaces that were down at some time since the last snapshot.
     outages: BTreeSet<String>,
-    places: Places,
+    locations: Locations,
     reported: Vec<GroupReport>,
 }
 
 impl Watcher {
     pub fn new(outbox: Outbox) -> io::Result<Self> {
         let mut host = Host::open()?;
-        // A busy host can tear a list, and the first step then finds every address new.
-        let places = host.look(false).map(|view| places(&view)).unwrap_or_default();
+        // This fails if the list changes while it is read. The first step then reports every
+        // address as new, which does no harm.
+        let locations =
+            host.snapshot(false).map(|snapshot| locations(&snapshot)).unwrap_or_default();
         let (groups, problem, outages, reported) = Default::default();
-        Ok(Self { host, outbox, groups, problem, outages, places, reported })
+        Ok(Self { host, outbox, groups, problem, outages, locations, reported })
     }
 
-    /// Runs until the other end of `bell` is closed. A byte on it means new settings.
-    pub fn run(mut self, settings: &Receiver<Settings>, mut bell: UnixStream) {
+    /// Runs until the other end of `wake` is closed. A byte on it means new settings.
+    pub fn run(mut self, settings: &Receiver<Settings>, mut wake: UnixStream) {
         let mut failing = false;
         loop {
             settings.try_iter().for_each(|settings| self.configure(settings));
@@ -72,10 +75,10 @@ impl Watcher {
             failing = result.is_err();
             let timeout =
                 if failing || !self.groups.is_empty() { TICK_MS.into() } else { PollTimeout::NONE };
-            let mut waits =
-                [bell.as_fd(), self.host.news()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-            let rang = poll(&mut waits, timeout).is_ok() && waits[0].any() == Some(true);
-            if rang && matches!(bell.read(&mut [0; 64]), Ok(0)) {
+            let mut waits = [wake.as_fd(), self.host.notifications()]
+                .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+            let woken = poll(&mut waits, timeout).is_ok() && waits[0].any() == Some(true);
+            if woken && matches!(wake.read(&mut [0; 64]), Ok(0)) {
                 return;
             }
         }
@@ -91,11 +94,11 @@ impl Watcher {
             group.policy.hold_down = hold_down;
             self.groups.push(group);
         }
-        let lacks = [(Capability::NetAdmin, NO_ADMIN), (Capability::NetRaw, NO_RAW)];
-        let lack = lacks
-            .into_iter()
-            .find(|(capability, _)| !self.groups.is_empty() && capability.is_lacking());
-        let problem = lack.map(|(_, problem)| problem);
+        // If the capabilities cannot be read, a move that fails will report the cause.
+        let held = capabilities(None).map_or(CapabilitySet::all(), |sets| sets.effective);
+        let needed = [(CapabilitySet::NET_ADMIN, NO_ADMIN), (CapabilitySet::NET_RAW, NO_RAW)];
+        let missing = needed.into_iter().find(|&(capability, _)| !held.contains(capability));
+        let problem = missing.filter(|_| !self.groups.is_empty()).map(|(_, problem)| problem);
         if let Some(problem) = problem.filter(|_| problem != self.problem) {
             error!("bonding: {problem}; {REMEDY}");
         }
@@ -105,29 +108,29 @@ impl Watcher {
     fn step(&mut self) -> io::Result<()> {
         let with_rdma = self.groups.iter().any(|group| !group.rdma.is_empty());
         self.outages.extend(self.host.take_outages());
-        let mut view = self.host.look(with_rdma)?;
+        let mut snapshot = self.host.snapshot(with_rdma)?;
         let outages = std::mem::take(&mut self.outages);
         let now = Instant::now();
         let mut touched = BTreeSet::new();
         for group in &mut self.groups {
-            group.observe(&view, &outages, now, &self.outbox);
+            group.observe(&snapshot, &outages, now, &self.outbox);
             if self.problem != Some(NO_ADMIN) {
-                touched.extend(group.act(&mut self.host, &view, now, &self.outbox));
+                touched.extend(group.act(&mut self.host, &snapshot, now, &self.outbox));
             }
         }
         if !touched.is_empty() {
             // What rdsd moved itself is not a loss.
-            self.places.retain(|address, _| !touched.contains(address));
-            view = self.host.look(with_rdma)?;
+            self.locations.retain(|address, _| !touched.contains(address));
+            snapshot = self.host.snapshot(with_rdma)?;
         }
-        self.notice_changes(places(&view), &touched);
+        self.notice_changes(locations(&snapshot), &touched);
         if self.problem.is_none() {
-            self.groups.iter_mut().for_each(|group| group.announce(&view, now));
+            self.groups.iter_mut().for_each(|group| group.announce(&snapshot, now));
         }
         let reports: Vec<_> = self
             .groups
             .iter()
-            .map(|group| group.report(&view, Instant::now(), self.problem))
+            .map(|group| group.report(&snapshot, Instant::now(), self.problem))
             .collect();
         if reports != self.reported {
             self.reported.clone_from(&reports);
@@ -136,10 +139,10 @@ impl Watcher {
         Ok(())
     }
 
-    fn notice_changes(&mut self, now: Places, touched: &BTreeSet<IpAddr>) {
-        let before = std::mem::replace(&mut self.places, now);
+    fn notice_changes(&mut self, now: Locations, touched: &BTreeSet<IpAddr>) {
+        let before = std::mem::replace(&mut self.locations, now);
         for (&address, was_on) in &before {
-            let is_on = self.places.get(&address);
+            let is_on = self.locations.get(&address);
             let left =
                 was_on.iter().find(|(index, _)| is_on.is_none_or(|on| !on.contains_key(index)));
             let Some((_, from)) = left else { continue };
@@ -154,7 +157,7 @@ impl Watcher {
             }
         }
         let new = self
-            .places
+            .locations
             .keys()
             .filter(|address| !before.contains_key(address) && !touched.contains(address));
         new.for_each(|&address| self.outbox.send(Notice::Arrived(address)));

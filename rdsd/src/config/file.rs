@@ -9,7 +9,8 @@ use serde::Deserialize;
 use toml::de::{DeTable, DeValue, ValueDeserializer};
 use toml::{Spanned, Value};
 
-use super::table::{is_section, normalise};
+use super::kinds::normalise;
+use super::lookup::is_section;
 use super::{Config, Error, Key};
 
 /// Far beyond any real file. It keeps a wrong path from filling memory.
@@ -19,8 +20,9 @@ impl Config {
     /// The defaults, overridden by a file. Call [`check`](Self::check) once all changes are made.
     pub fn read(path: &Path) -> Result<Self, Error> {
         let place = |line, error| Error { place: Some((path.to_owned(), line)), ..error };
-        let bytes = slurp(path).map_err(|error| place(None, Error::new(error.to_string())))?;
-        let text = decode(&bytes);
+        let bytes =
+            read_bounded(path).map_err(|error| place(None, Error::new(error.to_string())))?;
+        let text = clean(&decode(&bytes));
         parse(&text).map_err(|(offset, error)| {
             let line = text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1;
             place(Some(line), error)
@@ -28,7 +30,7 @@ impl Config {
     }
 }
 
-fn slurp(path: &Path) -> io::Result<Vec<u8>> {
+fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     if File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_BYTES {
         return Err(io::Error::other("larger than 4MiB, so not a configuration file"));
@@ -36,18 +38,19 @@ fn slurp(path: &Path) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Bytes that are not UTF-8 do no harm in a comment, and no kind of value accepts them.
+/// UTF-8, or UTF-16 with a byte-order mark. Invalid bytes become U+FFFD, which does no harm in a
+/// comment, and which no kind of value accepts.
 fn decode(bytes: &[u8]) -> String {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = bytes.chunks_exact(2).map(|pair| unit([pair[0], pair[1]])).collect();
-        String::from_utf16_lossy(&units)
-    };
-    let text = match bytes {
-        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
-    // No-break spaces come with text pasted from a web page.
+    let mut decoder = encoding_rs::UTF_8.new_decoder();
+    let mut text = String::with_capacity(decoder.max_utf8_buffer_length(bytes.len()).unwrap_or(0));
+    // `false` leaves out half a character at the end, which `echo >>FILE` adds to a UTF-16 file.
+    let _ = decoder.decode_to_string(bytes, &mut text, false);
+    text
+}
+
+/// Replaces what TOML forbids but an editor does not show: the byte-order marks of joined files,
+/// lone carriage returns, and the no-break spaces of text pasted from a web page.
+fn clean(text: &str) -> String {
     text.replace('\u{feff}', "").replace("\r\n", "\n").replace('\r', "\n").replace('\u{a0}', " ")
 }
 
@@ -68,7 +71,7 @@ fn parse(text: &str) -> Result<Config, Located> {
         if !seen.insert(key.name) {
             return Err(at(Error::new(format!("`{}` is set twice", key.name))));
         }
-        let value = plain(value).map_err(|error| syntax_error(text, &error))?;
+        let value = to_value(value).map_err(|error| syntax_error(text, &error))?;
         key.store(&mut config, &value).map_err(at)?;
     }
     Ok(config)
@@ -105,7 +108,8 @@ fn flatten<'a>(prefix: &str, table: DeTable<'a>, entries: &mut Vec<Entry<'a>>) {
     }
 }
 
-fn plain(value: Spanned<DeValue<'_>>) -> Result<Value, toml::de::Error> {
+/// An octal integer becomes a string, so that `socket.mode` can tell `0o660` from `432`.
+fn to_value(value: Spanned<DeValue<'_>>) -> Result<Value, toml::de::Error> {
     match value.get_ref() {
         DeValue::Integer(number) if number.radix() == 8 => {
             Ok(format!("0o{}", number.as_str()).into())

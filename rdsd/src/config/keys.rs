@@ -4,14 +4,15 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use ipnet::IpNet;
+use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use rds_proto::TransportKind;
 
-use super::groups::{Group, PortGroup};
-use super::kinds::{Choice, Count, Kind, List, Mode, Optional, PowerOfTwo, Size, Span, Text};
-use super::network::{Endpoint, Listen, Listener, Network, Transport, every_network};
-use super::table::{Applies, Key, keys};
-use crate::logging::{Format, Level};
+use super::groups::{Group, group};
+use super::kinds::{Kind, choice, count, mode, power_of_two, size, text, time};
+use super::log::{Format, Level};
+use super::network::{Listen, endpoint, listener, network, transport};
+use super::table::keys;
+use super::{Applies, Key};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
@@ -20,105 +21,109 @@ const MILLISECOND: Duration = Duration::from_millis(1);
 const SECOND: Duration = Duration::from_secs(1);
 const HOUR: Duration = Duration::from_secs(3600);
 
+fn every_network() -> Vec<IpNet> {
+    vec![Ipv4Net::default().into(), Ipv6Net::default().into()]
+}
+
 keys! {
     {
         /// The local addresses to serve. With none, rdsd serves loopback and nothing else.
         /// Example: `["10.0.0.1", { address = "10.1.0.1", transport = "ib" }]`.
-        listen: Vec<Listen> = Vec::new(), Live, List(Listener);
+        listen: Vec<Listen> = Vec::new(), Live, listener().list();
         /// The transport of every address that names none. `ib` also covers RoCE.
-        transport: TransportKind = TransportKind::Tcp, Restart, Transport;
+        transport: TransportKind = TransportKind::Tcp, Restart, transport();
     }
     socket: Socket {
         /// The Unix socket that applications reach rdsd by. Run-time state is kept beside it.
         /// If empty: `$RDSD_SOCKET`, else `/run/rdsd/rdsd.sock` if that folder can be written,
         /// else `$XDG_RUNTIME_DIR/rdsd/rdsd.sock`, else `/tmp/rdsd-UID/rdsd.sock`.
-        path: Option<PathBuf> = None, Restart, Optional(Text("a path"), "");
+        path: Option<PathBuf> = None, Restart, text("a path").optional("");
         /// The Unix socket's permissions. By default any user may use RDS, as with the kernel's.
-        mode: u32 = 0o666, Restart, Mode;
+        mode: u32 = 0o666, Restart, mode();
         /// The Unix socket's group. If empty, the daemon's own.
-        group: Option<String> = None, Restart, Optional(Text("a group's name or number"), "");
+        group: Option<String> = None, Restart, text("a group's name or number").optional("");
         /// The usable size of a new socket's send buffer.
-        send_buffer: u32 = 1 << 20, Live, Size(4 * KIB, 16 * MIB);
+        send_buffer: u32 = 1 << 20, Live, size(4 * KIB..=16 * MIB);
         /// The usable size of a new socket's receive buffer.
-        receive_buffer: u32 = 1 << 20, Live, Size(4 * KIB, 16 * MIB);
+        receive_buffer: u32 = 1 << 20, Live, size(4 * KIB..=16 * MIB);
         /// How long rdsd goes on trying to deliver the messages of a socket that was closed.
-        linger: Duration = 60 * SECOND, Live, Span(Duration::ZERO, 168 * HOUR);
+        linger: Duration = 60 * SECOND, Live, time(Duration::ZERO..=168 * HOUR);
     }
     tcp: Tcp {
         /// The TCP port to listen on and to dial. The kernel's RDS uses only 16385.
-        port: u16 = 16385, Restart, Count(1, 65535);
+        port: u16 = 16385, Restart, count(1..=65535);
     }
     heartbeat: Heartbeat {
         /// How long a connection may be silent before rdsd asks the peer for a sign of life.
-        interval: Duration = SECOND, Live, Span(MILLISECOND, 24 * HOUR);
+        interval: Duration = SECOND, Live, time(MILLISECOND..=24 * HOUR);
         /// How long a peer may be silent before its connection is dropped.
         /// Must be longer than `heartbeat.interval`.
-        timeout: Duration = 3 * SECOND, Live, Span(MILLISECOND, 168 * HOUR);
+        timeout: Duration = 3 * SECOND, Live, time(MILLISECOND..=168 * HOUR);
     }
     reconnect: Reconnect {
         /// The shortest wait between attempts to connect.
-        min_delay: Duration = MILLISECOND, Live, Span(MILLISECOND, HOUR);
+        min_delay: Duration = MILLISECOND, Live, time(MILLISECOND..=HOUR);
         /// The longest wait between attempts to connect.
-        max_delay: Duration = SECOND, Live, Span(MILLISECOND, HOUR);
+        max_delay: Duration = SECOND, Live, time(MILLISECOND..=HOUR);
         /// How long one attempt may go unanswered. TCP's own handshake gets half of it.
-        timeout: Duration = 3 * SECOND, Live, Span(MILLISECOND, HOUR);
+        timeout: Duration = 3 * SECOND, Live, time(MILLISECOND..=HOUR);
     }
     peers: Peers {
         /// The peers that rdsd will talk to. An empty list allows none.
-        allow: Vec<IpNet> = every_network(), Live, List(Network);
+        allow: Vec<IpNet> = every_network(), Live, network().list();
     }
     limits: Limits {
         /// RDS sockets that one user may have open.
-        sockets_per_user: u32 = 16384, Live, Count(1, 1 << 20);
+        sockets_per_user: u32 = 16384, Live, count(1..=1 << 20);
         /// Queue memory that one user's sockets may hold.
-        memory_per_user: u64 = 4 * GIB, Live, Size(MIB, 65536 * GIB);
+        memory_per_user: u64 = 4 * GIB, Live, size(MIB..=65536 * GIB);
         /// Connections to the Unix socket that one user may have open.
-        clients_per_user: u32 = 4096, Live, Count(1, 1 << 20);
+        clients_per_user: u32 = 4096, Live, count(1..=1 << 20);
         /// Connections to peers.
-        connections: u32 = 8192, Live, Count(1, 1 << 20);
+        connections: u32 = 8192, Live, count(1..=1 << 20);
         /// Incoming links that have not yet finished their handshake.
-        pending_handshakes: u32 = 1024, Live, Count(1, 1 << 20);
+        pending_handshakes: u32 = 1024, Live, count(1..=1 << 20);
         /// The largest send or receive buffer that a socket may ask for.
-        max_buffer: u32 = 16 << 20, Live, Size(4 * KIB, 16 * MIB);
+        max_buffer: u32 = 16 << 20, Live, size(4 * KIB..=16 * MIB);
         /// How far a congested port is filled beyond its buffer before the connection that
         /// feeds it is paused.
-        receive_overrun: u64 = 32 * MIB, Live, Size(0, 48 * MIB);
+        receive_overrun: u64 = 32 * MIB, Live, size(0..=48 * MIB);
     }
     rdma: Rdma {
         /// Send work requests on each queue pair.
-        send_depth: u32 = 64, Live, Count(8, 16384);
+        send_depth: u32 = 64, Live, count(8..=16384);
         /// Receive work requests on each queue pair.
-        recv_depth: u32 = 128, Live, Count(8, 16384);
+        recv_depth: u32 = 128, Live, count(8..=16384);
         /// The largest fragment offered to another rdsd. A Linux kernel always gets 4KiB.
-        fragment_size: u32 = 16 << 10, Live, PowerOfTwo(Size(4 * KIB, 64 * KIB));
+        fragment_size: u32 = 16 << 10, Live, power_of_two(size(4 * KIB..=64 * KIB));
     }
     bonding: Bonding {
         /// Ports that stand in for each other. With none, rdsd moves no address. Example:
         /// `[{ name = "a", ports = [{ interface = "ib0", addresses = ["10.0.0.1/24"] }, "ib1"] }]`.
-        groups: Vec<Group> = Vec::new(), Live, List(PortGroup);
+        groups: Vec<Group> = Vec::new(), Live, group().list();
         /// How long a port must stay up before its addresses return to it.
-        hold_down: Duration = 10 * SECOND, Live, Span(Duration::ZERO, 168 * HOUR);
+        hold_down: Duration = 10 * SECOND, Live, time(Duration::ZERO..=168 * HOUR);
     }
     spin: Spin {
         /// The longest that rdsd polls for more work before it sleeps. `0` or `off` saves CPU
         /// time and adds latency.
-        max: Duration = Duration::from_micros(200), Live, Span(Duration::ZERO, SECOND);
+        max: Duration = Duration::from_micros(200), Live, time(Duration::ZERO..=SECOND);
     }
     events: Events {
         /// Events held for each new subscriber. One that falls further behind is told how many
         /// it missed.
-        queue: u32 = 1024, Live, Count(1, 1 << 16);
+        queue: u32 = 1024, Live, count(1..=1 << 16);
         /// How long a new subscriber may leave its overflow notice unread before it is closed.
-        timeout: Duration = 300 * SECOND, Live, Span(MILLISECOND, 168 * HOUR);
+        timeout: Duration = 300 * SECOND, Live, time(MILLISECOND..=168 * HOUR);
     }
     metrics: Metrics {
         /// Where to serve Prometheus metrics over HTTP, such as `127.0.0.1:9385`.
-        listen: Option<SocketAddr> = None, Live, Optional(Endpoint, "off");
+        listen: Option<SocketAddr> = None, Live, endpoint().optional("off");
     }
     log: Log {
         /// The least severe messages to log.
-        level: Level = Level::Info, Live, Choice;
+        level: Level = Level::Info, Live, choice();
         /// `auto` is `journal` when standard error goes to the journal, and `terminal` otherwise.
-        format: Format = Format::Auto, Live, Choice;
+        format: Format = Format::Auto, Live, choice();
     }
 }

@@ -3,24 +3,51 @@
 //! `keys.rs` declares every key once. The structs, their defaults, the file and `--set` parsers,
 //! the reference in `docs/configuration.md` and the example file all follow from it.
 
+mod check;
 mod file;
 mod groups;
 mod keys;
 mod kinds;
+pub(crate) mod log;
+mod lookup;
 mod network;
 pub mod reference;
 mod table;
 
 use std::fmt;
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 pub use groups::{Group, Port};
 pub use keys::*;
 pub use network::Listen;
-pub use table::{Applies, Key};
+use rds_proto::TransportKind;
+use rds_text::escape;
+use strum::Display;
 use toml::Value;
 
-use crate::logging::escape;
+/// When a change to a key takes effect.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum Applies {
+    /// On a running daemon.
+    Live,
+    /// Only at start-up.
+    Restart,
+}
+
+/// One setting.
+#[derive(Debug)]
+pub struct Key {
+    /// Its dotted name, such as `heartbeat.interval`.
+    pub name: &'static str,
+    /// When a change takes effect.
+    pub applies: Applies,
+    about: &'static [&'static str],
+    accepts: fn() -> String,
+    read: fn(&mut Config, &Value) -> Result<(), String>,
+    write: fn(&Config) -> Value,
+}
 
 /// Why a configuration was refused. Its text is one line, safe for a terminal.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -84,27 +111,22 @@ impl Config {
         KEYS.iter().filter(|key| key.value(self) != key.value(other)).collect()
     }
 
-    /// Checks the rules that span several keys.
-    pub fn check(&self) -> Result<(), Error> {
-        let require = |holds: bool, key: &str, relation: &str, other: &str| {
-            if holds {
-                return Ok(());
-            }
-            let limit = self.get(other)?;
-            Err(Error::refused(self, key, format!("must be {relation} {other} ({limit})")))
-        };
-        let Self { heartbeat, reconnect, socket, limits, .. } = self;
-        let patient = heartbeat.timeout > heartbeat.interval;
-        require(patient, "heartbeat.timeout", "longer than", "heartbeat.interval")?;
-        let ordered = reconnect.min_delay <= reconnect.max_delay;
-        require(ordered, "reconnect.min_delay", "at most", "reconnect.max_delay")?;
-        for (key, size) in [
-            ("socket.send_buffer", socket.send_buffer),
-            ("socket.receive_buffer", socket.receive_buffer),
-        ] {
-            require(size <= limits.max_buffer, key, "at most", "limits.max_buffer")?;
-        }
-        self.check_listeners()?;
-        self.check_bonding()
+    /// Each configured address with its transport.
+    pub fn listeners(&self) -> impl Iterator<Item = (IpAddr, TransportKind)> + '_ {
+        self.listen.iter().map(|entry| (entry.address, entry.transport.unwrap_or(self.transport)))
+    }
+
+    /// Whether bonding looks after this address, and so puts it on a port if it is on none.
+    pub fn is_bonded(&self, address: IpAddr) -> bool {
+        let ports = self.bonding.groups.iter().flat_map(|group| &group.ports);
+        ports.flat_map(|port| &port.addresses).any(|network| network.addr() == address)
+    }
+}
+
+impl Peers {
+    /// Whether rdsd may talk to `peer`.
+    pub fn allows(&self, peer: IpAddr) -> bool {
+        let peer = peer.to_canonical();
+        self.allow.iter().any(|network| network.contains(&peer))
     }
 }

@@ -41,7 +41,7 @@ pub fn prepare_folder(socket: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// The socket's file, which goes when this does.
+/// The socket's file, which is removed when this is dropped.
 #[derive(Debug)]
 pub struct Listener(PathBuf);
 

@@ -31,15 +31,18 @@ pub struct Services {
     pub live: Rc<Live>,
 }
 
-/// Control connections, by user.
-type Census = Rc<RefCell<HashMap<u32, u32>>>;
+/// How many control connections each user has.
+type ClientCounts = Rc<RefCell<HashMap<u32, u32>>>;
 
-/// One connection's place in the census.
-struct Seat(Census, u32);
+/// One connection, counted against its user's limit until this is dropped.
+struct ClientPermit {
+    counts: ClientCounts,
+    uid: u32,
+}
 
-impl Seat {
-    fn take(census: &Census, uid: u32, limit: u32) -> Result<Self, Refusal> {
-        let mut users = census.borrow_mut();
+impl ClientPermit {
+    fn acquire(counts: &ClientCounts, uid: u32, limit: u32) -> Result<Self, Refusal> {
+        let mut users = counts.borrow_mut();
         let count = users.entry(uid).or_default();
         if *count >= limit {
             return Err(RefusalCode::Limit.because(format_args!(
@@ -47,22 +50,23 @@ impl Seat {
             )));
         }
         *count += 1;
-        Ok(Self(census.clone(), uid))
+        Ok(Self { counts: counts.clone(), uid })
     }
 }
 
-impl Drop for Seat {
+impl Drop for ClientPermit {
     fn drop(&mut self) {
-        let mut users = self.0.borrow_mut();
-        users.entry(self.1).and_modify(|count| *count -= 1);
+        let mut users = self.counts.borrow_mut();
+        users.entry(self.uid).and_modify(|count| *count -= 1);
         users.retain(|_, count| *count > 0);
     }
 }
 
 /// Serves clients for as long as it is polled, each in a local task.
 pub async fn serve(listener: UnixListener, services: Services) -> std::convert::Infallible {
-    let census = Census::default();
-    // Given up when descriptors run out, so that a client gets a reason instead of a wait.
+    let counts = ClientCounts::default();
+    // Closed when descriptors run out, which frees one to accept a client and tell it why it is
+    // refused. Otherwise the client would wait in the backlog.
     let mut reserve = File::open("/dev/null").ok();
     loop {
         let (accepted, shortage) = match listener.accept().await {
@@ -74,7 +78,7 @@ pub async fn serve(listener: UnixListener, services: Services) -> std::convert::
             }
         };
         match accepted {
-            Some(stream) => admit(stream, shortage.as_ref(), &census, &services),
+            Some(stream) => admit(stream, shortage.as_ref(), &counts, &services),
             None => tokio::time::sleep(Duration::from_millis(10)).await,
         }
         reserve = reserve.or_else(|| File::open("/dev/null").ok());
@@ -84,27 +88,27 @@ pub async fn serve(listener: UnixListener, services: Services) -> std::convert::
 fn admit(
     stream: UnixStream,
     shortage: Option<&std::io::Error>,
-    census: &Census,
+    counts: &ClientCounts,
     services: &Services,
 ) {
     let Ok(peer) = stream.peer_cred() else { return };
     let client = Credentials { uid: peer.uid(), pid: peer.pid().unwrap_or(0) as u32 };
     let stream = Stream::new(stream);
-    let seat = match shortage {
+    let permit = match shortage {
         Some(error) => {
             Err(RefusalCode::Resources.because(format_args!("rdsd cannot take a client: {error}")))
         }
-        None => Seat::take(
-            census,
+        None => ClientPermit::acquire(
+            counts,
             client.uid,
             services.engine.with(|engine| engine.config().limits.clients_per_user),
         ),
     };
-    match seat {
-        Ok(seat) => {
+    match permit {
+        Ok(permit) => {
             let services = services.clone();
             tokio::task::spawn_local(async move {
-                let _seat = seat;
+                let _permit = permit;
                 if let Err(error) = requests::serve(stream, client, services).await {
                     tracing::debug!(pid = client.pid, %error, "a client's connection ended");
                 }
@@ -112,7 +116,7 @@ fn admit(
         }
         Err(refusal) => {
             services.engine.with(|engine| engine.note_refusal(&refusal));
-            stream.turn_away(&Reply::Refused(refusal));
+            stream.reject(&Reply::Refused(refusal));
         }
     }
 }

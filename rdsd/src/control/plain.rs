@@ -1,4 +1,5 @@
-//! Plain mode: the daemon is the shared-memory client, on behalf of a stream of frames.
+//! Plain mode, for clients without shared memory. They exchange frames over the Unix socket, and
+//! the daemon works the socket's queues for them.
 
 use std::cell::OnceCell;
 use std::io::{self, IoSlice};
@@ -14,7 +15,7 @@ use tokio::sync::Mutex;
 use super::stream::{Input, Stream, parse_request, refuse_frame};
 use crate::engine::{Credentials, Handle, SocketNumber};
 
-/// Messages are gathered into writes of about this size.
+/// Messages are coalesced into writes of about this size.
 const WRITE_SIZE: usize = 64 << 10;
 
 pub(super) struct Session {
@@ -25,7 +26,7 @@ pub(super) struct Session {
     /// Keeps replies from cutting into a message.
     writing: Mutex<()>,
     /// When the client was found to have hung up.
-    gone_at: OnceCell<tokio::time::Instant>,
+    hung_up_at: OnceCell<tokio::time::Instant>,
 }
 
 impl Session {
@@ -56,36 +57,37 @@ impl Session {
             address,
             engine: engine.clone(),
             writing: Mutex::new(()),
-            gone_at: OnceCell::new(),
+            hung_up_at: OnceCell::new(),
         })
     }
 
     /// The socket closes when the client's frames end, so all that it wrote before is still sent.
     pub(super) async fn serve(self, stream: Stream, input: Input) -> io::Result<()> {
         self.reply(&stream, &Reply::Bound { address: self.address }).await;
-        let passing_on = async {
-            let _ = self.pass_on(&stream).await;
+        let forwarding = async {
+            let _ = self.forward_received(&stream).await;
             std::future::pending().await
         };
         tokio::select! {
-            end = self.take(&stream, input) => end,
-            never = passing_on => never,
+            end = self.handle_frames(&stream, input) => end,
+            never = forwarding => never,
         }
     }
 
-    /// A client that has stopped listening may still have frames to be read.
+    /// Errors are ignored: a client that has stopped reading may still have sent frames to handle.
     async fn reply(&self, stream: &Stream, reply: &Reply) {
-        let _turn = self.writing.lock().await;
+        let _writing = self.writing.lock().await;
         let _ = stream.reply(reply, &[]).await;
     }
 
-    async fn take(&self, stream: &Stream, mut input: Input) -> io::Result<()> {
+    async fn handle_frames(&self, stream: &Stream, mut input: Input) -> io::Result<()> {
         let mut last_peer = None;
         loop {
             let reply = match input.next(MAX_REQUEST) {
                 Ok(Some(Frame::Datagram { peer, wait, payload })) => {
-                    let known = last_peer.replace(peer.ip()) == Some(peer.ip());
-                    let Err(refusal) = self.send(stream, peer, known, wait, payload).await else {
+                    let route_checked = last_peer.replace(peer.ip()) == Some(peer.ip());
+                    let Err(refusal) = self.send(stream, peer, route_checked, wait, payload).await
+                    else {
                         continue;
                     };
                     last_peer = None;
@@ -111,18 +113,18 @@ impl Session {
         &self,
         stream: &Stream,
         to: SocketAddr,
-        known: bool,
+        route_checked: bool,
         wait: bool,
         payload: &[u8],
     ) -> Result<(), Refusal> {
-        if !known {
+        if !route_checked {
             self.engine.with(|engine| engine.check_route(self.number, to.ip()))?;
         }
         let sent = if wait {
             tokio::select! {
                 biased;
                 sent = self.socket.send(Some(to), payload) => sent,
-                () = self.outlast(stream) => {
+                () = self.linger_expired(stream) => {
                     self.engine.with(|engine| engine.note_abandoned_send(self.address));
                     Err(SendError::TimedOut)
                 }
@@ -140,10 +142,10 @@ impl Session {
     }
 
     /// Ends when the client has been gone for the linger time.
-    async fn outlast(&self, stream: &Stream) {
+    async fn linger_expired(&self, stream: &Stream) {
         hangup(stream).await;
         let linger = self.engine.with(|engine| engine.config().socket.linger);
-        let since = *self.gone_at.get_or_init(tokio::time::Instant::now);
+        let since = *self.hung_up_at.get_or_init(tokio::time::Instant::now);
         tokio::time::sleep_until(since + linger).await;
     }
 
@@ -162,7 +164,7 @@ impl Session {
         }
     }
 
-    async fn pass_on(&self, stream: &Stream) -> io::Result<()> {
+    async fn forward_received(&self, stream: &Stream) -> io::Result<()> {
         let mut bytes = Vec::new();
         loop {
             self.socket.receive(false, |item| encode(item, &mut bytes)).await?;
@@ -172,7 +174,7 @@ impl Session {
                     .receive(fd, Blocking::No, false, |item| encode(item, &mut bytes))
                     .is_ok()
             {}
-            let _turn = self.writing.lock().await;
+            let _writing = self.writing.lock().await;
             stream.write(&bytes, &[]).await?;
             bytes.clear();
             bytes.shrink_to(if endpoint.is_readable() { usize::MAX } else { 4096 });

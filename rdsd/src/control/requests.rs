@@ -37,7 +37,7 @@ pub(super) async fn serve(
             },
             Err(error) => return stream.reply(&refuse_frame(error), &[]).await,
         };
-        let about = input.descriptor.take();
+        let attached = input.descriptor.take();
         let answer = match request {
             Ok(Request::Subscribe) => {
                 let subscription =
@@ -58,7 +58,7 @@ pub(super) async fn serve(
             Ok(Request::Reload) => {
                 require_privilege(client).and_then(|()| values(services.live.reload(&name(client))))
             }
-            Ok(request) => services.engine.with(|engine| answer(engine, request, client, about)),
+            Ok(request) => services.engine.with(|engine| answer(engine, request, client, attached)),
             Err(refusal) => Err(refusal),
         };
         let (reply, descriptors) =
@@ -73,9 +73,9 @@ fn answer(
     engine: &mut Engine,
     request: Request,
     client: Credentials,
-    about: Option<Fingerprint>,
+    attached: Option<Fingerprint>,
 ) -> Result<(Reply, Vec<OwnedFd>), Refusal> {
-    let socket = match about {
+    let socket = match attached {
         Some(descriptor) => engine.identify(descriptor),
         None => {
             Err(RefusalCode::Invalid.because("this request needs a socket's descriptor attached"))
@@ -145,7 +145,7 @@ fn reset(
     require_privilege(client)?;
     let (local, remote) = (local.to_canonical(), remote.map(|remote| remote.to_canonical()));
     let matches = |key: ConnKey, kind: TransportKind| {
-        // Without lanes, every type of service shares lane 0.
+        // Only RDMA has a connection for each type of service. Elsewhere, all share one.
         let lane = tos.is_none_or(|tos| tos == key.tos || !kind.is_rdma());
         key.local == local && remote.is_none_or(|remote| remote == key.remote) && lane
     };

@@ -23,7 +23,8 @@ pub(super) struct Input {
     bytes: Vec<u8>,
     start: usize,
     end: usize,
-    /// The descriptor that came last. It is not kept open: it may be this connection's other end.
+    /// Identifies the last descriptor received. That is closed at once, because it could be the
+    /// client's end of this connection, and holding it would hide the client's hang-up.
     pub(super) descriptor: Option<Fingerprint>,
 }
 
@@ -98,8 +99,8 @@ impl Stream {
         self.write(&bytes, &descriptors.iter().map(AsFd::as_fd).collect::<Vec<_>>()).await
     }
 
-    /// Says one thing to a new client, whose buffer is empty, and hangs up.
-    pub(super) fn turn_away(self, reply: &Reply) {
+    /// Sends one reply and closes. A new client's buffer is empty, so this need not wait.
+    pub(super) fn reject(self, reply: &Reply) {
         let mut bytes = Vec::new();
         Frame::encode_json(reply, &mut bytes);
         let _ = control::send_with_descriptors(self.socket.as_fd(), &bytes, &[]);

@@ -4,98 +4,67 @@ use std::net::IpAddr;
 
 use rds_proto::{DropReason, Failure, TransportKind};
 
-use super::{Engine, Handle};
-use crate::bonding::{Bonding, Notice};
+use super::{actions, teardown};
+use crate::datapath::{Context, Tables};
+use crate::state::Txn;
 
-impl Handle {
-    /// Starts to watch the host's addresses, and to bond those that are configured.
-    pub fn follow_addresses(&self) {
-        let (bonding, mut notices) = match self.with(|engine| Bonding::start(&engine.config)) {
-            Ok(started) => started,
-            Err(error) => {
-                return tracing::warn!(
-                    "cannot watch or bond addresses, as netlink failed: {error}"
-                );
-            }
-        };
-        self.with(|engine| engine.bonding = Some(bonding));
-        let handle = self.clone();
-        tokio::task::spawn_local(async move {
-            while let Some(notice) = notices.recv().await {
-                handle.with(|engine| engine.take_notice(notice));
-            }
-        });
+/// What has happened to an address of the host, served or not.
+#[derive(Clone, Debug)]
+pub(crate) enum Change {
+    /// Bonding is about to move it, which drops its connections with this failure.
+    Leaving(Failure),
+    /// Something else took it off its interface. The text says where it was, and is.
+    Lost(String),
+    /// It is ready for use in a new place.
+    Arrived,
+}
+
+pub(super) fn follow(
+    tables: &mut Tables,
+    txn: &mut Txn,
+    cx: &mut Context,
+    address: IpAddr,
+    change: Change,
+) {
+    match change {
+        _ if cx.stopping => {}
+        Change::Leaving(failure) => leaving(tables, txn, cx, address, &failure),
+        Change::Lost(detail) => lost(tables, txn, cx, address, &detail),
+        Change::Arrived => arrived(tables, txn, cx, address),
     }
 }
 
-impl Engine {
-    fn take_notice(&mut self, notice: Notice) {
-        match notice {
-            Notice::Groups(groups) => self.groups = groups,
-            Notice::Device { name, change } => {
-                self.hub.publish(rds_ipc::control::EventKind::Device { name, change })
-            }
-            _ if self.stopping => {}
-            Notice::Leaving { address, failure, done: _done } => {
-                self.address_leaves(address, &failure)
-            }
-            Notice::Lost { address, detail } => self.address_lost(address, detail),
-            Notice::Arrived(address) => self.address_arrived(address),
-        }
+fn leaving(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, address: IpAddr, why: &Failure) {
+    for id in tables.peers.select(|conn| conn.key().local == address) {
+        actions::tell(tables, txn, cx, id, |protocol, now| protocol.suspend(why.clone(), now));
     }
+    teardown::reset(tables, txn, cx, |key, kind| {
+        let toward_it =
+            kind == TransportKind::Loop && key.remote == address && key.local != address;
+        toward_it.then(|| DropReason::IbLoopbackConnDrop.with(&why.detail))
+    });
+    tables.links.leave_device(address, &why.detail);
+}
 
-    fn connections_from(&self, address: IpAddr) -> Vec<usize> {
-        let from = self.conns.iter().filter(|(_, conn)| conn.protocol.key().local == address);
-        from.map(|(index, _)| index).collect()
+/// Its connections go on dialling: Linux can still treat an address that is on no interface as
+/// local.
+fn lost(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, address: IpAddr, detail: &str) {
+    let Some(listener) = tables.links.listeners.get(address) else { return };
+    tracing::warn!("{detail}, and not by rdsd");
+    let reason =
+        if listener.kind.is_rdma() { DropReason::IbAddrChange } else { DropReason::LocalAddrLost };
+    teardown::reset(tables, txn, cx, |key, _| (key.local == address).then(|| reason.with(detail)));
+    tables.links.leave_device(address, detail);
+}
+
+fn arrived(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, address: IpAddr) {
+    let links = &mut tables.links;
+    if links.listeners.get(address).is_some() {
+        links.leave_device(address, "it has just moved");
+        links.retry_listeners(&cx.config);
+        links.listeners.retry_soon(cx.now);
     }
-
-    fn address_leaves(&mut self, address: IpAddr, failure: &Failure) {
-        for index in self.connections_from(address) {
-            if let Some(conn) = self.conns.get_mut(index) {
-                conn.protocol.suspend(failure.clone(), self.now);
-                self.settle(index);
-            }
-        }
-        self.reset_connections(|key, kind| {
-            let other_half =
-                kind == TransportKind::Loop && key.remote == address && key.local != address;
-            other_half.then(|| DropReason::IbLoopbackConnDrop.with(&failure.detail))
-        });
-        self.leave_device(address, &failure.detail);
-    }
-
-    /// Its connections go on dialling: Linux can still treat an address that is on no
-    /// interface as local.
-    fn address_lost(&mut self, address: IpAddr, detail: String) {
-        let Some(kind) = self.listeners.get(&address).map(|listener| listener.kind) else { return };
-        tracing::warn!("{detail}, and not by rdsd");
-        let reason =
-            if kind.is_rdma() { DropReason::IbAddrChange } else { DropReason::LocalAddrLost };
-        self.reset_connections(|key, _| (key.local == address).then(|| reason.with(&detail)));
-        self.leave_device(address, &detail);
-    }
-
-    fn address_arrived(&mut self, address: IpAddr) {
-        if self.listeners.contains_key(&address) {
-            self.leave_device(address, "it has just moved");
-            self.retry_listeners();
-            // An RDMA device learns of its new address a moment later.
-            self.sweep.look_soon(self.now);
-        }
-        for index in self.connections_from(address) {
-            if let Some(conn) = self.conns.get_mut(index) {
-                conn.protocol.wake(self.now);
-                self.settle(index);
-            }
-        }
-    }
-
-    /// An RDMA listener is tied to a device, so it has to be made again. A TCP listener follows
-    /// its address, and closing it would lose what waits in its backlog.
-    fn leave_device(&mut self, address: IpAddr, why: &str) {
-        if let Some(listener) = self.listeners.get_mut(&address).filter(|l| l.kind.is_rdma()) {
-            listener.waiting = Some(why.to_owned());
-            self.unlisten(address);
-        }
+    for id in tables.peers.select(|conn| conn.key().local == address) {
+        actions::tell(tables, txn, cx, id, |protocol, now| protocol.wake(now));
     }
 }

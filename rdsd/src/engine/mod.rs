@@ -1,346 +1,199 @@
-//! The daemon's sockets and connections, and the loop that moves messages between them.
+//! The coordinator: it owns the tables, calls the stages in order, and commits between them.
 //!
-//! One thread owns all of it. Each [`Engine::turn`] does a bounded amount of work:
-//!
-//! ```text
-//! send rings --outbound--> logs --transmit--> links --inbound--> deliver --> receive rings
-//! ```
-//!
-//! Changes to the state folder are staged in memory and made by [`Engine::commit`], which runs
-//! before anything that depends on them leaves the process.
+//! One thread runs all of it, and after start-up nothing here waits. Each turn does a bounded amount
+//! of whatever there is to do. The clock, the randomness and the transports are passed in, so the
+//! simulator runs this same code.
 
 mod actions;
 mod addresses;
-mod commit;
-mod congestion;
+mod api;
+mod closing;
 mod connections;
-mod counters;
-mod deliver;
 mod discard;
-mod driver;
-mod favourite;
-mod gather;
+mod drops;
+mod handle;
 mod inbound;
-mod inbox;
-mod landing;
-mod lanes;
-mod listeners;
+mod opening;
 mod outbound;
 mod reconfigure;
 mod recovery;
 mod report;
-mod signals;
-mod socket;
-mod sockets;
-mod sort;
+mod routes;
+mod sending;
+mod startup;
 mod sweep;
-mod throttle;
-mod transmit;
-mod transports;
-mod worklist;
+mod teardown;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::net::{IpAddr, SocketAddr};
-use std::time::{Duration, Instant, SystemTime};
+use std::rc::Rc;
+use std::time::SystemTime;
 
-use anyhow::Context;
-pub use driver::Handle;
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollTimeout};
+pub(crate) use addresses::Change as AddressChange;
+use anyhow::Context as _;
+pub use handle::Handle;
+use nix::sys::epoll::Epoll;
 use rds_ipc::control::GroupReport;
-use rds_proto::transport::{Event, LinkId, Transport};
-use rds_proto::{ConnKey, Time, TransportKind};
-use rustc_hash::FxHashMap;
-use slab::Slab;
-pub use sockets::{Credentials, Fingerprint, Opened, SocketNumber};
-
-use crate::bonding::Bonding;
-use crate::config::Config;
-use crate::events::Hub;
-use crate::state::{Folder, Journal};
-use commit::Batch;
-use congestion::Congestion;
-use connections::Conn;
-use counters::Counters;
-use favourite::Favourite;
-use gather::Gather;
-use inbox::{Inbox, Pool};
-use listeners::Listener;
-use socket::Socket;
-use sockets::User;
-use sort::Sorter;
+use rds_proto::Time;
+use rds_proto::ports::PingPorts;
 use sweep::Sweep;
-use throttle::Throttle;
-use transports::Transports;
-use worklist::Worklist;
 
-/// While busy, doorbells are looked at this often rather than on every turn.
-const DOORBELL_PERIOD: Duration = Duration::from_micros(100);
-/// How soon work that found no room is tried again.
-const RETRY: Duration = Duration::from_millis(10);
+use crate::clock::Clock;
+use crate::config::Config;
+use crate::counters::Counters;
+use crate::datapath::heuristics::{Heuristic, Heuristics};
+use crate::datapath::{Context, Tables, backpressure, commit};
+use crate::events::Hub;
+use crate::links::{Links, Transports};
+use crate::peers::Peers;
+use crate::sockets::Sockets;
+pub use crate::sockets::{Credentials, Fingerprint, Opened, SocketNumber};
+use crate::state::{Folder, Txn};
+use crate::throttle::Throttle;
 
-/// One link of a transport.
-#[derive(Debug)]
-struct Link {
-    kind: TransportKind,
-    id: LinkId,
-    conn: usize,
-    inbox: Inbox,
-    /// The socket whose ring has the rest of the inbox's frame.
-    lands_at: Option<usize>,
-    /// The sequence of the last message that had to leave a ring.
-    evicted: u64,
-    /// Frames of the connection's own that are not written yet.
-    outbox: Vec<u8>,
-    /// A write came up short, and the transport has not offered room since.
-    blocked: bool,
-    /// It came in, and has not sent a whole frame yet.
-    unproven: bool,
-    written: u64,
-    /// `written` at the last sweep.
-    swept: u64,
+/// Connection timers that one turn runs.
+const TIMERS_PER_TURN: usize = 256;
+
+/// What an engine takes from whoever runs it.
+pub(crate) struct Environment {
+    pub(crate) clock: Box<dyn Clock>,
+    pub(crate) random: fastrand::Rng,
+    pub(crate) transports: Transports,
+    /// The sockets' doorbells are added to this.
+    pub(crate) epoll: Rc<Epoll>,
+    /// The heuristics to turn off.
+    pub(crate) without: Vec<Heuristic>,
 }
+
+/// Told of each new configuration.
+type Follower = Box<dyn Fn(&Config)>;
 
 /// Everything that the daemon does with messages.
 pub struct Engine {
-    config: Config,
-    hub: Hub,
-    counters: Counters,
-    throttle: Throttle,
-    origin: Instant,
-    started_at: SystemTime,
-    now: Time,
-
-    folder: Folder,
-    journal: Journal,
-    batch: Batch,
-    congestion: Congestion,
-
-    sockets: Slab<Socket>,
-    by_number: FxHashMap<u64, usize>,
-    by_cookie: FxHashMap<u64, usize>,
-    by_address: FxHashMap<SocketAddr, usize>,
-    users: FxHashMap<u32, User>,
-    /// Sockets whose rings are looked at on every turn.
-    watched: Worklist,
-    /// Sockets with unread datagrams at their doorbell.
-    rung: Worklist,
-    /// Sockets that get a token unless their reader takes the message first.
-    deferred_tokens: Worklist,
-    /// Sockets whose next message found no room in a log.
-    stalled: Worklist,
-    /// Sockets that wait for some port's congestion to end.
-    congestion_waiters: Worklist,
-    sorter: Sorter,
-
-    transports: Transports,
-    listeners: BTreeMap<IpAddr, Listener>,
-    bonding: Option<Bonding>,
+    tables: Tables,
+    txn: Txn,
+    cx: Context,
+    sweep: Sweep,
+    /// When it started, on both clocks.
+    started: (Time, SystemTime),
     /// The groups, as bonding last reported them.
     groups: Vec<GroupReport>,
-    conns: Slab<Conn>,
-    by_key: HashMap<ConnKey, usize>,
-    timers: BTreeSet<(Time, usize)>,
-    /// Connections that may have something to write.
-    pending: Worklist,
-    gather: Gather,
-    /// Connections whose next message found no room at its socket.
-    paused: Worklist,
-    links: Slab<Link>,
-    by_link: FxHashMap<(TransportKind, LinkId), usize>,
-    readable: Worklist,
-    favourite: Favourite,
-    handshakes: u32,
-    pool: Pool,
-    fence_port: u16,
-
-    /// Holds the doorbells and the transports' descriptors. This is what tokio watches.
-    epoll: Epoll,
-    doorbells_due: Time,
-    events: Vec<Event>,
-    retry_at: Option<Time>,
-    sweep: Sweep,
-    stopping: bool,
+    follower: Option<Follower>,
 }
 
 impl Engine {
     /// Takes over whatever the last daemon left in `folder`, and starts to listen.
-    pub fn start(config: Config, folder: Folder, hub: Hub) -> anyhow::Result<Self> {
-        Self::start_with(config, folder, hub, Vec::new())
-    }
-
-    /// The same, with stand-ins for some transports. Nothing watches their descriptors, so the
-    /// caller must [`step`](Self::step) the engine.
-    pub fn start_with(
+    pub(crate) fn new(
         config: Config,
         folder: Folder,
         hub: Hub,
-        given: Vec<(TransportKind, Box<dyn Transport>)>,
+        environment: Environment,
     ) -> anyhow::Result<Self> {
-        let (journal, congestion) = recovery::open_shared_files(&folder)
+        let Environment { clock, mut random, transports, epoll, without } = environment;
+        let (journal, maps) = recovery::open_shared_files(&folder)
             .with_context(|| format!("cannot use the state folder {}", folder.path().display()))?;
-        let mut engine = Self {
+        let mut tables = Tables {
+            sockets: Sockets::new(maps, epoll, &config.limits),
+            peers: Peers::new(PingPorts::new(random.u16(..))),
+            links: Links::new(transports),
+        };
+        let (mut txn, started) = (Txn::new(journal), (clock.now(), clock.wall()));
+        let mut cx = Context {
+            now: started.0,
+            clock,
+            random,
             config,
-            hub,
-            counters: Counters::default(),
-            throttle: Throttle::default(),
-            origin: Instant::now(),
-            started_at: SystemTime::now(),
-            now: Time::default(),
             folder,
-            journal,
-            batch: Batch::default(),
-            congestion,
-            sockets: Slab::new(),
-            by_number: FxHashMap::default(),
-            by_cookie: FxHashMap::default(),
-            by_address: FxHashMap::default(),
-            users: FxHashMap::default(),
-            watched: Worklist::default(),
-            rung: Worklist::default(),
-            deferred_tokens: Worklist::default(),
-            stalled: Worklist::default(),
-            congestion_waiters: Worklist::default(),
-            sorter: Sorter::default(),
-            transports: Transports::given(given),
-            listeners: BTreeMap::new(),
-            bonding: None,
-            groups: Vec::new(),
-            conns: Slab::new(),
-            by_key: HashMap::new(),
-            timers: BTreeSet::new(),
-            pending: Worklist::default(),
-            gather: Gather::default(),
-            paused: Worklist::default(),
-            links: Slab::new(),
-            by_link: FxHashMap::default(),
-            readable: Worklist::default(),
-            favourite: Favourite::default(),
-            handshakes: 0,
-            pool: Pool::default(),
-            fence_port: fastrand::u16(..),
-            epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
-            doorbells_due: Time::default(),
-            events: Vec::new(),
-            retry_at: None,
-            sweep: Sweep::default(),
+            heuristics: Heuristics::without(&without),
+            counters: Counters::default(),
+            hub,
+            throttle: Throttle::default(),
             stopping: false,
         };
-        engine.listen_at_start()?;
-        engine.recover()?;
-        engine.require_a_listener()?;
-        engine.publish_settings();
-        Ok(engine)
+        startup::listen(&mut tables.links, &cx)?;
+        recovery::take_over(&mut tables, &mut txn, &mut cx)?;
+        startup::require_a_listener(&tables.sockets, &tables.links, &cx.config)?;
+        connections::publish_settings(&tables, &cx.config);
+        let sweep = Sweep::default();
+        Ok(Self { tables, txn, cx, sweep, started, groups: Vec::new(), follower: None })
     }
 
-    /// The running configuration.
-    pub fn config(&self) -> &Config {
-        &self.config
+    /// Reads the clock.
+    pub(crate) fn tick(&mut self) -> Time {
+        self.cx.now = self.cx.clock.now();
+        self.cx.now
     }
 
-    /// Moves the clock on by `skip` and takes one turn, in place of [`Handle::drive`]. Returns
-    /// whether the engine would then sleep.
-    pub fn step(&mut self, skip: Duration) -> bool {
-        (self.origin, self.doorbells_due) = (self.origin - skip, Time::default());
-        !self.turn() && self.prepare_to_sleep().is_some()
-    }
-
-    fn tick(&mut self) -> Time {
-        self.now = Time::from_nanos(self.origin.elapsed().as_nanos() as u64);
-        self.now
+    /// Runs a request from outside the loop, and commits what it has changed.
+    pub(crate) fn call<R>(&mut self, request: impl FnOnce(&mut Self) -> R) -> R {
+        self.tick();
+        let result = request(self);
+        commit(&mut self.tables, &mut self.txn, &mut self.cx);
+        result
     }
 
     /// Does a bounded amount of whatever there is to do. Returns whether any message moved, which
     /// is what makes it worth spinning for more.
-    fn turn(&mut self) -> bool {
-        let (before, writes) = (self.counters.movements(), self.counters.link_writes);
-        self.tick();
-        if self.now >= self.doorbells_due {
-            self.poll_doorbells();
-        }
-        self.serve_sockets();
+    pub(crate) fn turn(&mut self) -> bool {
+        let now = self.tick();
+        let Self { tables, txn, cx, .. } = self;
+        let (movements, writes) = (cx.counters.movements(), cx.counters.link_writes);
+        tables.sockets.poll_doorbells(now);
+        outbound::serve_sockets(tables, txn, cx);
         // What the sockets brought goes out before the network is looked at, for latency's sake.
-        self.serve_connections();
-        self.look_for_input(self.counters.link_writes != writes);
-        self.serve_links();
+        outbound::serve_connections(tables, txn, cx);
+        inbound::find_input(tables, txn, cx, cx.counters.link_writes != writes);
+        inbound::serve_links(tables, txn, cx);
         self.run_timers();
-        self.serve_connections();
-        self.serve_signals();
-        self.counters.movements() != before
-    }
-
-    fn poll_doorbells(&mut self) {
-        let mut ready = [EpollEvent::empty(); 64];
-        let count = self.epoll.wait(&mut ready, EpollTimeout::ZERO).unwrap_or(0);
-        self.doorbells_due =
-            if count < ready.len() { self.now + DOORBELL_PERIOD } else { self.now };
-        for event in &ready[..count] {
-            // The transports' descriptors have a token that names no socket.
-            if let Some(&index) = self.by_number.get(&event.data()) {
-                self.watch(index);
-                self.rung.add(index);
-            }
-        }
+        let Self { tables, txn, cx, .. } = self;
+        outbound::serve_connections(tables, txn, cx);
+        let committed = commit(tables, txn, cx);
+        tables.sockets.serve_doorbells(&committed, cx.now);
+        cx.counters.movements() != movements
     }
 
     fn run_timers(&mut self) {
-        for _ in 0..256 {
-            let Some(&(_, index)) = self.timers.first().filter(|(at, _)| *at <= self.now) else {
-                break;
-            };
-            self.timers.pop_first();
-            let conn = &mut self.conns[index];
-            conn.scheduled = None;
-            conn.protocol.handle_timeout(self.now);
-            self.settle(index);
+        let Self { tables, txn, cx, sweep, .. } = self;
+        for _ in 0..TIMERS_PER_TURN {
+            let Some(id) = tables.peers.pop_due(cx.now) else { break };
+            actions::tell(tables, txn, cx, id, |protocol, now| protocol.handle_timeout(now));
         }
-        if self.retry_at.take_if(|at| *at <= self.now).is_some() {
-            self.retry_stalled();
-            self.resume_paused();
+        let Tables { sockets, peers, links } = tables;
+        sockets.retry_stalled(cx.now);
+        if peers.paused.take_due(cx.now) {
+            backpressure::resume_all(peers, links, cx.now);
         }
-        self.gather_if_due();
-        self.sweep_if_due();
+        cx.heuristics.coalescer.tick_if_due(sockets, peers, cx.now);
+        sweep.run_if_due(tables, txn, cx);
     }
 
-    fn retry_soon(&mut self) {
-        self.retry_at.get_or_insert(self.now + RETRY);
-    }
-
-    /// Whether the next turn has work that no descriptor will announce.
-    fn has_backlog(&self) -> bool {
-        !(self.pending.is_empty() && self.readable.is_empty() && self.rung.is_empty())
-    }
-
-    /// Arranges for every source of work to signal the descriptor, and returns when the next turn
+    /// Arranges for every source of work to signal its descriptor, and returns when the next turn
     /// is due regardless. `None` means that there is work now.
-    fn prepare_to_sleep(&mut self) -> Option<Instant> {
-        if self.has_backlog() || self.doorbells_due <= self.now || !self.park_all() {
+    pub(crate) fn prepare_to_sleep(&mut self) -> Option<Time> {
+        let Self { tables, txn, cx, sweep, .. } = self;
+        let committed = commit(tables, txn, cx);
+        let (Tables { sockets, peers, links }, coalescer) = (tables, &cx.heuristics.coalescer);
+        let idle = peers.pending.is_empty() && links.readable.is_empty();
+        if !idle || sockets.has_backlog(cx.now) || !sockets.park_all(|id| coalescer.is_resting(id))
+        {
             return None;
         }
-        let tokens_due = self.flush_deferred_tokens();
-        if !self.transports.iter_mut().all(|transport| transport.prepare_to_sleep()) {
+        sockets.flush_deferred_tokens(&committed, cx.now);
+        if !links.prepare_to_sleep() {
             return None;
         }
-        self.doorbells_due = Time::default();
-        self.favourite.before_sleep();
-        let own = [
-            self.timers.first().map(|&(at, _)| at),
-            self.retry_at,
-            tokens_due,
-            self.gather.deadline(),
-        ];
-        let theirs = self.transports.iter_mut().map(|transport| transport.deadline());
-        let next = own.into_iter().chain(theirs).flatten().fold(self.sweep.deadline(), Time::min);
-        Some(self.origin + (next - Time::default()))
+        let deadlines =
+            [sockets.deadline(), peers.deadline(), links.deadline(), coalescer.deadline()];
+        sockets.expect_doorbells();
+        cx.heuristics.busy_poll.before_sleep();
+        cx.counters.sleeps += 1;
+        Some(deadlines.into_iter().flatten().fold(sweep.deadline(), Time::min))
     }
 
-    /// Tells the clients what they need to know of the configuration.
-    fn publish_settings(&self) {
-        let Config { spin, peers, limits, .. } = &self.config;
-        let open =
-            |v4| peers.allow.iter().any(|net| net.prefix_len() == 0 && net.addr().is_ipv4() == v4);
-        // Many sockets can add a destination before the engine has seen any of them.
-        let crowded = 2 * self.conns.len() + 64 >= limits.connections as usize;
-        let choosy = self.listeners.is_empty() || !(open(true) && open(false)) || crowded;
-        self.congestion.publish_settings(spin.max, choosy);
+    /// Holds the doorbells and the transports' descriptors, so it is readable when there is work.
+    pub(crate) fn epoll(&self) -> &Epoll {
+        self.tables.sockets.epoll()
+    }
+
+    pub(crate) fn counters(&self) -> &Counters {
+        &self.cx.counters
     }
 }

@@ -1,26 +1,118 @@
 //! Taking up a new configuration, wholly or not at all.
 //!
-//! [`Engine::reconfigure`] checks, allocates, checks again and swaps, all within one call on the
-//! engine's thread. Only the last step changes what a client or a peer can use, and it cannot fail.
+//! [`apply`] checks, allocates, checks again and swaps, all within one call on the engine's thread.
+//! Only the last step changes what a client or a peer can use, and it cannot fail.
 
 use std::net::IpAddr;
 
-use rds_proto::connection::History;
-use rds_proto::transport::ListenError;
 use rds_proto::{ConnKey, DropReason, TransportKind};
 
-use super::transports::rdma_settings;
-use super::{Engine, Listener};
+use super::{connections, outbound, teardown};
 use crate::config::{Config, Error};
+use crate::datapath::{Context, Tables};
+use crate::peers::Peers;
+use crate::sockets::Sockets;
+use crate::state::Txn;
+use crate::table::ConnId;
 
-/// What has been allocated for a change that may yet be abandoned.
-struct Prepared {
-    listeners: Vec<(IpAddr, Listener)>,
-    /// How many transports there were before.
-    transports: usize,
+pub(super) fn apply(
+    tables: &mut Tables,
+    txn: &mut Txn,
+    cx: &mut Context,
+    new: Config,
+) -> Result<(), Error> {
+    check(tables, txn, cx, &new)?;
+    let prepared = tables.links.prepare(&cx.config, &new)?;
+    // Allocating can take a while, and clients go on filling their rings meanwhile.
+    if let Err(error) = check(tables, txn, cx, &new) {
+        tables.links.abandon(prepared);
+        return Err(error);
+    }
+    for id in stranded(&tables.peers, &cx.config, &new) {
+        teardown::destroy(tables, txn, cx, id, &DropReason::ConnDestroy.with("listen changed"));
+    }
+    tables.links.adopt(&new, prepared);
+    tables.sockets.set_limits(&new.limits);
+    let old = std::mem::replace(&mut cx.config, new);
+    connections::publish_settings(tables, &cx.config);
+    let timers = connections::settings(&cx.config);
+    if timers != connections::settings(&old) {
+        tables.peers.reconfigure(timers, cx.now);
+    }
+    reset_outdated(tables, txn, cx, &old);
+    // The linger time may be shorter now, and bonding may have addresses to put in place.
+    tables.sockets.reaper.look_soon(cx.now);
+    tables.links.listeners.retry_soon(cx.now);
+    Ok(())
 }
 
-/// [`Engine::serving`], for any configuration.
+fn check(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, new: &Config) -> Result<(), Error> {
+    if cx.stopping {
+        return Err(Error::new("rdsd is stopping"));
+    }
+    if new.listen != cx.config.listen || new.limits != cx.config.limits {
+        outbound::catch_up(tables, txn, cx);
+    }
+    let Tables { sockets, peers, .. } = tables;
+    check_limits(sockets, peers, &cx.config, new)?;
+    check_addresses(sockets, peers, &cx.config, new)
+        .map_err(|problem| Error::refused(new, "listen", problem))
+}
+
+/// No limit may be lowered below what is in use.
+fn check_limits(sockets: &Sockets, peers: &Peers, old: &Config, new: &Config) -> Result<(), Error> {
+    let (before, limits) = (&old.limits, &new.limits);
+    if limits.connections < before.connections && peers.len() > limits.connections as usize {
+        let problem = format!("there are {} connections already", peers.len());
+        return Err(Error::refused(new, "limits.connections", problem));
+    }
+    let lowered = limits.sockets_per_user < before.sockets_per_user;
+    match sockets.users.most_sockets() {
+        Some((uid, count)) if lowered && count > limits.sockets_per_user => {
+            let problem = format!("user {uid} has {count} sockets already");
+            Err(Error::refused(new, "limits.sockets_per_user", problem))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// No socket may lose its address, and no message its connection.
+fn check_addresses(
+    sockets: &Sockets,
+    peers: &Peers,
+    old: &Config,
+    new: &Config,
+) -> Result<(), String> {
+    if new.listen == old.listen {
+        return Ok(());
+    }
+    let is_lost = |address| match (serving(old, address), serving(new, address)) {
+        (None, _) => false,
+        (Some(_), None) => true,
+        (Some(old), Some(new)) => old != new && ![old, new].contains(&TransportKind::Loop),
+    };
+    let open = sockets.iter().filter(|(_, socket)| socket.is_open());
+    if let Some(bound) = open.filter_map(|(_, socket)| socket.address).find(|at| is_lost(at.ip())) {
+        return Err(format!("a socket is bound to {bound}; `rds-info -k` shows whose"));
+    }
+    match stranded(peers, old, new).into_iter().find(|&id| peers[id].log().queued() > 0) {
+        Some(id) => Err(format!("{} still has messages to deliver", peers[id].key())),
+        None => Ok(()),
+    }
+}
+
+/// The connections that `new` leaves without their transport.
+fn stranded(peers: &Peers, old: &Config, new: &Config) -> Vec<ConnId> {
+    if new.listen == old.listen {
+        return Vec::new();
+    }
+    peers.select(|conn| {
+        let next = carrier(new, conn.key());
+        next != Some(conn.protocol().transport()) && next != carrier(old, conn.key())
+    })
+}
+
+/// The transport that a configuration serves an address over.
 fn serving(config: &Config, address: IpAddr) -> Option<TransportKind> {
     if config.listen.is_empty() {
         return address.is_loopback().then_some(TransportKind::Loop);
@@ -37,177 +129,14 @@ fn carrier(config: &Config, key: ConnKey) -> Option<TransportKind> {
     }
 }
 
-impl Engine {
-    /// Runs on `new` from now on, or says why not and leaves everything as it was.
-    pub fn reconfigure(&mut self, new: Config) -> Result<(), Error> {
-        self.check_state(&new)?;
-        let mut prepared = Prepared { listeners: Vec::new(), transports: self.transports.len() };
-        // Allocating can take a while, and clients go on filling their rings meanwhile.
-        match self.allocate(&new, &mut prepared).and_then(|()| self.check_state(&new)) {
-            Ok(()) => {
-                self.swap(new, prepared);
-                Ok(())
-            }
-            Err(error) => {
-                self.abandon(prepared);
-                Err(error)
-            }
+/// A barred peer's connection keeps its messages and sequences, so that nothing is lost if the peer
+/// is allowed again.
+fn reset_outdated(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, old: &Config) {
+    let (allowed, resized) = (cx.config.peers.clone(), cx.config.rdma != old.rdma);
+    teardown::reset(tables, txn, cx, |ConnKey { remote, .. }, kind| {
+        if kind != TransportKind::Loop && old.peers.allows(remote) && !allowed.allows(remote) {
+            return Some(DropReason::PeerRefused.with(format_args!("{remote} left peers.allow")));
         }
-    }
-
-    fn check_state(&mut self, new: &Config) -> Result<(), Error> {
-        if self.stopping {
-            return Err(Error::new("rdsd is stopping"));
-        }
-        if new.listen != self.config.listen || new.limits != self.config.limits {
-            self.reap_closed();
-            self.serve_sockets();
-            self.serve_connections();
-            self.commit();
-        }
-        self.check_limits(new)?;
-        self.check_addresses(new).map_err(|problem| Error::refused(new, "listen", problem))
-    }
-
-    fn check_limits(&self, new: &Config) -> Result<(), Error> {
-        let (old, limits, connections) = (&self.config.limits, &new.limits, self.conns.len());
-        if limits.connections < old.connections && connections > limits.connections as usize {
-            let problem = format!("there are {connections} connections already");
-            return Err(Error::refused(new, "limits.connections", problem));
-        }
-        let lowered = limits.sockets_per_user < old.sockets_per_user;
-        match self.users.iter().max_by_key(|(_, user)| user.sockets) {
-            Some((uid, user)) if lowered && user.sockets > limits.sockets_per_user => {
-                let problem = format!("user {uid} has {} sockets already", user.sockets);
-                Err(Error::refused(new, "limits.sockets_per_user", problem))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    /// No socket may lose its address, and no message its connection.
-    fn check_addresses(&self, new: &Config) -> Result<(), String> {
-        if new.listen == self.config.listen {
-            return Ok(());
-        }
-        let is_lost = |address| match (self.serving(address), serving(new, address)) {
-            (None, _) => false,
-            (Some(_), None) => true,
-            (Some(old), Some(new)) => old != new && ![old, new].contains(&TransportKind::Loop),
-        };
-        let open = self.sockets.iter().filter(|(_, socket)| socket.is_open());
-        if let Some(bound) = open.filter_map(|(_, s)| s.address).find(|at| is_lost(at.ip())) {
-            return Err(format!("a socket is bound to {bound}; `rds-info -k` shows whose"));
-        }
-        let mut stale = self.stale_connections(new).into_iter().map(|index| &self.conns[index]);
-        match stale.find(|conn| conn.log.queued() > 0) {
-            Some(conn) => Err(format!("{} still has messages to deliver", conn.protocol.key())),
-            None => Ok(()),
-        }
-    }
-
-    /// The connections that `new` leaves without their transport.
-    fn stale_connections(&self, new: &Config) -> Vec<usize> {
-        let is_stale = |key, kind| {
-            let next = carrier(new, key);
-            next != Some(kind) && next != carrier(&self.config, key)
-        };
-        let stale = self.conns.iter().filter(|(_, conn)| {
-            new.listen != self.config.listen
-                && is_stale(conn.protocol.key(), conn.protocol.transport())
-        });
-        stale.map(|(index, _)| index).collect()
-    }
-
-    fn allocate(&mut self, new: &Config, prepared: &mut Prepared) -> Result<(), Error> {
-        for (address, kind) in new.listeners() {
-            if self.listeners.get(&address).is_some_and(|listener| listener.kind == kind) {
-                continue;
-            }
-            let transport = self.transports.find_or_make(kind, new, &self.epoll);
-            let result = transport.and_then(|transport| transport.listen(address));
-            let waiting = result.as_ref().err().map(ListenError::to_string);
-            // A transport may remember even an address that it could not listen on.
-            prepared
-                .listeners
-                .push((address, Listener { kind, waiting, failures: History::default() }));
-            match result {
-                Ok(()) => {}
-                // Bonding puts the address in place once it has the new configuration.
-                Err(ListenError::Absent(_)) if new.is_bonded(address) => {}
-                Err(error) => return Err(Error::refused(new, "listen", error)),
-            }
-        }
-        if new.rdma != self.config.rdma {
-            for rdma in self.transports.rdma() {
-                let checked = rdma.check_settings(rdma_settings(new));
-                checked.map_err(|error| Error::refused(new, error.key, error.limit))?;
-            }
-        }
-        Ok(())
-    }
-
-    fn abandon(&mut self, prepared: Prepared) {
-        for (address, listener) in prepared.listeners {
-            if let Some(transport) = self.transports.find(listener.kind) {
-                transport.unlisten(address);
-            }
-        }
-        self.transports.truncate(prepared.transports);
-    }
-
-    fn swap(&mut self, new: Config, prepared: Prepared) {
-        for index in self.stale_connections(&new) {
-            if self.conns.contains(index) {
-                self.destroy_connection(index, DropReason::ConnDestroy.with("listen changed"));
-            }
-        }
-        let kept = |address, kind| new.listeners().any(|listener| listener == (address, kind));
-        let gone =
-            self.listeners.iter().filter(|&(&address, listener)| !kept(address, listener.kind));
-        for address in gone.map(|(&address, _)| address).collect::<Vec<_>>() {
-            self.unlisten(address);
-            self.listeners.remove(&address);
-        }
-        self.listeners.extend(prepared.listeners);
-
-        let timers = self.settings();
-        let old = std::mem::replace(&mut self.config, new);
-        for rdma in self.transports.rdma() {
-            rdma.set_settings(rdma_settings(&self.config)).expect("the settings were checked");
-        }
-        self.publish_settings();
-        if let Some(bonding) = &self.bonding {
-            bonding.configure(&self.config);
-        }
-        if self.settings() != timers {
-            self.retime_connections();
-        }
-        self.reset_outdated_connections(&old);
-        // Whatever a limit held back may go now.
-        self.retry_soon();
-        self.sweep.look_soon(self.now);
-    }
-
-    fn retime_connections(&mut self) {
-        let settings = self.settings();
-        for (index, conn) in &mut self.conns {
-            conn.protocol.reconfigure(settings, self.now);
-            self.pending.add(index);
-        }
-    }
-
-    /// A barred peer's connection keeps its messages and sequences, so that nothing is lost if the
-    /// peer is allowed again.
-    fn reset_outdated_connections(&mut self, old: &Config) {
-        let (peers, resized) = (self.config.peers.clone(), self.config.rdma != old.rdma);
-        self.reset_connections(|ConnKey { remote, .. }, kind| {
-            if kind != TransportKind::Loop && old.peers.allows(remote) && !peers.allows(remote) {
-                return Some(
-                    DropReason::PeerRefused.with(format_args!("{remote} left peers.allow")),
-                );
-            }
-            (resized && kind.is_rdma()).then(|| DropReason::Reconfigured.with("rdma.* changed"))
-        });
-    }
+        (resized && kind.is_rdma()).then(|| DropReason::Reconfigured.with("rdma.* changed"))
+    });
 }

@@ -5,24 +5,36 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
 
 use rds_ipc::control::{
-    ConnectionReport, ConnectionState, DaemonReport, DropRecord, ListenerReport, QueuedMessage,
-    Queues, Report, SocketReport,
+    ConnectionReport, ConnectionState, DaemonReport, DropRecord, GroupReport, ListenerReport,
+    QueuedMessage, Queues, Report, SocketReport,
 };
 use rds_ipc::shm::address;
 use rds_proto::Time;
 use rds_proto::connection::{Entry, History, State};
 
-use super::landing::Landing;
-use super::{Engine, Socket};
+use crate::datapath::heuristics::placement;
+use crate::datapath::{Context, Tables};
+use crate::links::Links;
+use crate::peers::Peers;
+use crate::sockets::{Socket, Sockets};
+use crate::table::ConnId;
 
 /// Turns the engine's monotonic times into dates.
 #[derive(Clone, Copy)]
-struct Clock {
+struct Calendar {
     now: Time,
     wall: SystemTime,
 }
 
-impl Clock {
+impl Calendar {
+    /// Dates are counted from the start, so that one drop has the same date in every report, unless
+    /// the host's date has been changed since.
+    fn new((started, started_at): (Time, SystemTime), cx: &Context) -> Self {
+        let (steady, wall) = (started_at + (cx.now - started), cx.clock.wall());
+        let difference = wall.duration_since(steady).unwrap_or_else(|early| early.duration());
+        Self { now: cx.now, wall: if difference > Duration::from_secs(1) { wall } else { steady } }
+    }
+
     fn date(self, at: Time) -> String {
         date(self.wall.checked_sub(self.now - at).unwrap_or(self.wall))
     }
@@ -52,149 +64,141 @@ fn counts(history: &History) -> BTreeMap<String, u64> {
     history.counts().iter().map(|(reason, &count)| (reason.name().into(), count)).collect()
 }
 
-impl Engine {
-    /// Everything that there is to show. Sockets that have been closed unnoticed are not in it.
-    pub fn report(&mut self, with_queues: bool) -> Report {
-        self.reap_closed();
-        self.serve_sockets();
-        self.serve_connections();
-        // From the start time, so that one drop has the same date in every report.
-        let steady = self.started_at + (self.now - Time::default());
-        let wall = SystemTime::now();
-        let stepped = wall.duration_since(steady).unwrap_or_else(|early| early.duration())
-            > Duration::from_secs(1);
-        let clock = Clock { now: self.now, wall: if stepped { wall } else { steady } };
+/// `started` is when the engine started, on both clocks.
+pub(super) fn make(
+    tables: &mut Tables,
+    cx: &Context,
+    started: (Time, SystemTime),
+    groups: &[GroupReport],
+    with_queues: bool,
+) -> Report {
+    let Tables { sockets, peers, links } = tables;
+    let calendar = Calendar::new(started, cx);
+    let mut socket_reports: Vec<_> =
+        sockets.iter().map(|(_, socket)| socket_report(socket)).collect();
+    socket_reports.sort_by_key(|socket| (socket.bound, socket.inode));
+    let mut conns = peers.select(|_| true);
+    conns.sort_unstable_by_key(|&id| peers[id].key());
+    let connection = |id| connection_report(sockets, peers, links, id, calendar);
+    let connections = conns.into_iter().map(connection).collect();
+    let listeners = links.listeners.iter().map(|(address, listener)| ListenerReport {
+        address,
+        transport: listener.kind,
+        waiting: listener.waiting.clone(),
+        failures: counts(&listener.failures),
+        last_failure: listener
+            .failures
+            .cause()
+            .map(|entry| DropRecord { down_ms: None, ..calendar.record(entry) }),
+    });
+    let counters = cx.counters.all().chain(cx.hub.totals().counters());
+    Report {
+        daemon: DaemonReport {
+            version: env!("CARGO_PKG_VERSION").into(),
+            pid: std::process::id(),
+            started_at: date(started.1),
+        },
+        counters: counters.map(|(name, value)| (name.into(), value)).collect(),
+        listeners: listeners.collect(),
+        bonding: groups.to_vec(),
+        sockets: socket_reports,
+        queues: with_queues.then(|| queues(sockets, peers)),
+        connections,
+    }
+}
 
-        let mut sockets: Vec<_> =
-            self.sockets.iter().map(|(_, socket)| socket_report(socket)).collect();
-        sockets.sort_by_key(|socket| (socket.bound, socket.inode));
-        let mut keys: Vec<_> = self.by_key.iter().map(|(&key, &index)| (key, index)).collect();
-        keys.sort_unstable();
-        let listeners = self.listeners.iter().map(|(&address, listener)| ListenerReport {
-            address,
-            transport: listener.kind,
-            waiting: listener.waiting.clone(),
-            failures: counts(&listener.failures),
-            last_failure: listener
-                .failures
-                .cause()
-                .map(|entry| DropRecord { down_ms: None, ..clock.record(entry) }),
+fn connection_report(
+    sockets: &Sockets,
+    peers: &Peers,
+    links: &mut Links,
+    id: ConnId,
+    calendar: Calendar,
+) -> ConnectionReport {
+    let conn = &peers[id];
+    let (protocol, history) = (conn.protocol(), conn.protocol().history());
+    let (key, kind) = (protocol.key(), protocol.transport());
+    let row = protocol.primary().and_then(|link| links.find(kind, link));
+    let (info, in_flight) = row.map_or((None, None), |row| (links.info(row), links.in_flight(row)));
+    let link = row.map(|row| &links[row]);
+    let (header_remaining, payload_remaining) = link.map_or((0, 0), |link| {
+        let (header, payload) = link.inbox.missing();
+        (header, payload.saturating_sub(placement::placed_bytes(sockets, link)))
+    });
+    let link_written = link.map_or(0, |link| link.written);
+    let outage = history.down_since().map(|since| calendar.now - since);
+    ConnectionReport {
+        local: key.local,
+        remote: key.remote,
+        tos: key.tos,
+        transport: kind,
+        state: match protocol.state() {
+            State::Up => ConnectionState::Up,
+            State::Connecting => ConnectionState::Connecting,
+            State::Down => ConnectionState::Down,
+        },
+        peer: if conn.is_same_host() { "rdsd".into() } else { protocol.durable().peer.to_string() },
+        next_tx: protocol.durable().next_tx,
+        next_rx: protocol.durable().next_rx,
+        queued_bytes: conn.log().queued() as u64,
+        sending: link.is_some() && !conn.is_all_written(),
+        paused: peers.paused.ids.contains(id),
+        congested_ports: sockets.maps.ports(key.remote),
+        sent_messages: conn.traffic.sent.messages,
+        sent_bytes: conn.traffic.sent.bytes,
+        received_messages: conn.traffic.received.messages,
+        received_bytes: conn.traffic.received.bytes,
+        retransmitted_messages: conn.traffic.retransmitted,
+        round_trip_us: protocol.round_trip().map(|time| time.as_micros() as u64),
+        attempts: protocol.attempts(),
+        connected_at: protocol.connected_at().map(|at| calendar.date(at)),
+        attempt_at: protocol.dialled_at().map(|at| calendar.date(at)),
+        down_ms: outage.or(history.cause().and_then(|cause| cause.down)).map(millis),
+        drops: counts(history),
+        last_drop: history.cause().map(|entry| calendar.record(entry)),
+        history: history.entries().map(|entry| calendar.record(entry)).collect(),
+        link: info,
+        header_remaining: header_remaining as u32,
+        payload_remaining: payload_remaining as u32,
+        link_written,
+        link_acknowledged: link_written.saturating_sub(in_flight.unwrap_or(0) as u64),
+    }
+}
+
+fn queues(sockets: &Sockets, peers: &Peers) -> Queues {
+    let mut queues = Queues::default();
+    let Queues { receive, send, retransmit, truncated } = &mut queues;
+    let mut fill = |list: &mut Vec<QueuedMessage>,
+                    messages: &mut dyn Iterator<Item = QueuedMessage>| {
+        list.extend(messages.take(Queues::LIMIT - list.len()));
+        *truncated |= messages.next().is_some();
+    };
+    for (socket, local) in
+        sockets.iter().filter_map(|(_, s)| Some((s, s.address.filter(|_| s.is_open())?)))
+    {
+        let mut unread = socket.unread().map(|(prefix, len)| {
+            let remote = (address::from_bytes(prefix.address), prefix.port.get()).into();
+            QueuedMessage { local, remote, tos: 0, sequence: 0, bytes: len as u32 }
         });
-        let counters = self.counters.all().chain(self.hub.totals().counters());
-        Report {
-            daemon: DaemonReport {
-                version: env!("CARGO_PKG_VERSION").into(),
-                pid: std::process::id(),
-                started_at: date(self.started_at),
-            },
-            counters: counters.map(|(name, value)| (name.into(), value)).collect(),
-            listeners: listeners.collect(),
-            bonding: self.groups.clone(),
-            sockets,
-            queues: with_queues.then(|| self.queues()),
-            connections: keys
-                .into_iter()
-                .map(|(_, index)| self.connection_report(index, clock))
-                .collect(),
+        fill(receive, &mut unread);
+    }
+    for (_, conn) in peers.iter() {
+        let (key, mut written) = (conn.key(), conn.protocol().primary().is_some());
+        for (at, segment) in conn.log().segments() {
+            written &= at != conn.cursor().position();
+            let mut messages =
+                segment.messages().filter(|_| segment.origin().is_some()).map(|(header, _)| {
+                    QueuedMessage {
+                        local: (key.local, header.source.get()).into(),
+                        remote: (key.remote, header.destination.get()).into(),
+                        tos: key.tos,
+                        sequence: header.sequence.get(),
+                        bytes: header.len.get(),
+                    }
+                });
+            fill(if written { retransmit } else { send }, &mut messages);
         }
     }
-
-    fn connection_report(&mut self, index: usize, clock: Clock) -> ConnectionReport {
-        let conn = &self.conns[index];
-        let (protocol, history) = (&conn.protocol, conn.protocol.history());
-        let (key, kind) = (protocol.key(), protocol.transport());
-        let link = protocol
-            .primary()
-            .and_then(|id| self.by_link.get(&(kind, id)))
-            .map(|&link| &self.links[link]);
-        let transport = link.and_then(|link| Some((link.id, self.transports.find(kind)?)));
-        let (info, in_flight) =
-            transport.map_or((None, None), |(id, t)| (t.info(id), t.in_flight(id)));
-        let (header_remaining, payload_remaining) =
-            link.map_or((0, 0), |link| link.inbox.missing());
-        let landing = link.and_then(|link| self.sockets[link.lands_at?].landing.as_ref());
-        let payload_remaining =
-            payload_remaining.saturating_sub(landing.map_or(0, Landing::landed));
-        let link_written = link.map_or(0, |link| link.written);
-        let outage = history.down_since().map(|since| self.now - since);
-        ConnectionReport {
-            local: key.local,
-            remote: key.remote,
-            tos: key.tos,
-            transport: kind,
-            state: match protocol.state() {
-                State::Up => ConnectionState::Up,
-                State::Connecting => ConnectionState::Connecting,
-                State::Down => ConnectionState::Down,
-            },
-            peer: if kind == rds_proto::TransportKind::Loop {
-                "rdsd".into()
-            } else {
-                protocol.durable().peer.to_string()
-            },
-            next_tx: protocol.durable().next_tx,
-            next_rx: protocol.durable().next_rx,
-            queued_bytes: conn.log.queued() as u64,
-            sending: link.is_some() && conn.writer.cursor != conn.log.end(),
-            paused: self.paused.contains(index),
-            congested_ports: self.congestion.ports(key.remote),
-            sent_messages: conn.sent.messages,
-            sent_bytes: conn.sent.bytes,
-            received_messages: conn.received.messages,
-            received_bytes: conn.received.bytes,
-            retransmitted_messages: conn.retransmitted,
-            round_trip_us: protocol.round_trip().map(|time| time.as_micros() as u64),
-            attempts: protocol.attempts(),
-            connected_at: protocol.connected_at().map(|at| clock.date(at)),
-            attempt_at: protocol.dialled_at().map(|at| clock.date(at)),
-            down_ms: outage.or(history.cause().and_then(|cause| cause.down)).map(millis),
-            drops: counts(history),
-            last_drop: history.cause().map(|entry| clock.record(entry)),
-            history: history.entries().map(|entry| clock.record(entry)).collect(),
-            link: info,
-            header_remaining: header_remaining as u32,
-            payload_remaining: payload_remaining as u32,
-            link_written,
-            link_acknowledged: link_written.saturating_sub(in_flight.unwrap_or(0) as u64),
-        }
-    }
-
-    fn queues(&self) -> Queues {
-        let mut queues = Queues::default();
-        let Queues { receive, send, retransmit, truncated } = &mut queues;
-        let mut fill = |list: &mut Vec<QueuedMessage>,
-                        messages: &mut dyn Iterator<Item = QueuedMessage>| {
-            list.extend(messages.take(Queues::LIMIT - list.len()));
-            *truncated |= messages.next().is_some();
-        };
-        for (socket, local) in
-            self.sockets.iter().filter_map(|(_, s)| Some((s, s.address.filter(|_| s.is_open())?)))
-        {
-            let mut unread = socket.unread().map(|(prefix, len)| {
-                let remote = (address::from_bytes(prefix.address), prefix.port.get()).into();
-                QueuedMessage { local, remote, tos: 0, sequence: 0, bytes: len as u32 }
-            });
-            fill(receive, &mut unread);
-        }
-        for (_, conn) in &self.conns {
-            let (key, mut written) = (conn.protocol.key(), conn.protocol.primary().is_some());
-            for (at, run) in conn.log.runs() {
-                written &= at != conn.writer.cursor;
-                let mut messages =
-                    run.messages().filter(|_| run.origin().is_some()).map(|(header, _)| {
-                        QueuedMessage {
-                            local: (key.local, header.source.get()).into(),
-                            remote: (key.remote, header.destination.get()).into(),
-                            tos: key.tos,
-                            sequence: header.sequence.get(),
-                            bytes: header.len.get(),
-                        }
-                    });
-                fill(if written { retransmit } else { send }, &mut messages);
-            }
-        }
-        queues
-    }
+    queues
 }
 
 fn socket_report(socket: &Socket) -> SocketReport {
@@ -204,16 +208,16 @@ fn socket_report(socket: &Socket) -> SocketReport {
     SocketReport {
         bound: socket.address,
         connected: socket.client.peer.get(),
-        tos: socket.client.tos.load(Relaxed) as u8,
+        tos: socket.tos(),
         send_buffer: page.send_buffer.load(Relaxed) as u32,
         receive_buffer: page.receive_buffer.load(Relaxed) as u32,
-        send_queued: socket.outstanding(),
+        send_queued: socket.send.outstanding(),
         receive_queued: if socket.is_open() { page.unread(socket.read_cursor()).0 } else { 0 },
         congested: socket.congested,
         lingering: !socket.is_open(),
         inode: page.inode.load(Relaxed),
         uid: socket.uid,
-        pid: page.pid.load(Relaxed),
+        pid: socket.pid(),
         comm: String::from_utf8_lossy(comm).into(),
     }
 }

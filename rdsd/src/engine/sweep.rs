@@ -1,82 +1,76 @@
 //! Slow housekeeping: sockets whose process died, queues to shrink, linger times.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use rds_proto::Time;
 
-use super::socket::is_spare;
-use super::{Engine, Worklist};
+use super::{closing, connections};
+use crate::datapath::heuristics::placement;
+use crate::datapath::{Context, Tables, backpressure, commit};
+use crate::sockets::is_underused;
+use crate::state::Txn;
+use crate::table::SocketId;
 
 const PERIOD: Duration = Duration::from_millis(500);
-/// Sockets asked each period whether they are still open, besides the congested ones.
+/// Idle sockets that are asked each period whether they are still open.
 const PROBES: usize = 128;
-/// A close follows its announcement at once, unless the process is preempted in between.
-const CLOSE_DELAYS: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(50)];
 
 #[derive(Debug, Default)]
 pub(super) struct Sweep {
     due: Time,
-    /// When to look at the lingering sockets ahead of the next sweep.
-    soon: Option<Time>,
+    /// Where among the sockets the next period's probes begin.
     next_probe: usize,
-    /// When to ask, the socket's number, and how often it has been asked.
-    closing: BTreeSet<(Time, u64, usize)>,
-    expected: BTreeSet<u64>,
-    pub(super) lingering: Worklist,
+    /// The sockets to look at. It is kept between sweeps only for its memory.
+    chosen: Vec<SocketId>,
     short_of_space: bool,
 }
 
 impl Sweep {
-    #[inline]
     pub(super) fn deadline(&self) -> Time {
-        let closing = self.closing.first().map(|&(at, ..)| at);
-        [closing, self.soon].into_iter().flatten().fold(self.due, Time::min)
+        self.due
     }
 
-    pub(super) fn expect_close(&mut self, number: u64, now: Time) {
-        if self.expected.insert(number) {
-            self.closing.insert((now + CLOSE_DELAYS[0], number, 0));
-        }
-    }
-
-    pub(super) fn look_soon(&mut self, now: Time) {
-        self.soon.get_or_insert(now + CLOSE_DELAYS[1]);
-    }
-}
-
-impl Engine {
     #[inline]
-    pub(super) fn sweep_if_due(&mut self) {
-        if self.sweep.deadline() > self.now {
-            return;
+    pub(super) fn run_if_due(&mut self, tables: &mut Tables, txn: &mut Txn, cx: &mut Context) {
+        let full = self.due <= cx.now;
+        if full || tables.sockets.reaper.deadline().is_some_and(|due| due <= cx.now) {
+            reap(tables, txn, cx, full);
         }
-        self.commit();
-        self.probe_closing();
-        let full = self.sweep.due <= self.now;
-        if self.sweep.soon.take_if(|at| *at <= self.now).is_some() || full {
-            self.sweep
-                .lingering
-                .iter()
-                .collect::<Vec<_>>()
-                .into_iter()
-                .for_each(|index| self.finish_lingering(index));
-            self.retry_listeners();
+        if (tables.links.listeners.take_due(cx.now) || full) && !cx.stopping {
+            tables.links.retry_listeners(&cx.config);
         }
         if full {
-            self.sweep.due = self.now + PERIOD;
-            self.sweep_sockets();
-            self.sweep_connections();
-            self.check_space();
+            self.due = cx.now + PERIOD;
+            self.sweep_sockets(tables, txn, cx);
+            sweep_connections(tables, txn, cx);
+            tables.links.trim();
+            cx.heuristics.sorter.trim();
+            self.check_space(cx);
         }
     }
 
-    fn check_space(&mut self) {
-        let short = !self.folder.refill_spares();
-        if std::mem::replace(&mut self.sweep.short_of_space, short) != short
-            && let Some(suppressed) = self.throttle.admit(self.now)
+    fn sweep_sockets(&mut self, tables: &mut Tables, txn: &mut Txn, cx: &mut Context) {
+        let count = tables.sockets.len().max(1);
+        let first = self.next_probe % count;
+        self.next_probe = first + PROBES;
+        // Other sockets, which have done nothing since they were last trimmed, are left untouched.
+        let chosen = tables.sockets.iter().enumerate().filter(|(place, (_, socket))| {
+            (place + count - first) % count < PROBES || socket.congested || socket.needs_sweep
+        });
+        self.chosen.extend(chosen.map(|(_, (id, _))| id));
+        for id in self.chosen.drain(..) {
+            if check_socket(tables, txn, cx, id) {
+                trim_socket(tables, txn, cx, id);
+            }
+        }
+    }
+
+    fn check_space(&mut self, cx: &mut Context) {
+        let short = !cx.folder.refill_spares();
+        if std::mem::replace(&mut self.short_of_space, short) != short
+            && let Some(suppressed) = cx.throttle.admit(cx.now)
         {
-            let folder = self.folder.path().display();
+            let folder = cx.folder.path().display();
             if short {
                 tracing::warn!(
                     suppressed,
@@ -87,94 +81,56 @@ impl Engine {
             }
         }
     }
+}
 
-    fn probe_closing(&mut self) {
-        for _ in 0..PROBES {
-            let Some(&(_, number, asked)) =
-                self.sweep.closing.first().filter(|(at, ..)| *at <= self.now)
-            else {
-                break;
-            };
-            self.sweep.closing.pop_first();
-            let open =
-                self.by_number.get(&number).copied().is_some_and(|index| self.check_socket(index));
-            match CLOSE_DELAYS.get(asked + 1).filter(|_| open) {
-                Some(&delay) => {
-                    _ = self.sweep.closing.insert((self.now + delay, number, asked + 1))
-                }
-                None => _ = self.sweep.expected.remove(&number),
-            }
+/// Probes the sockets that are expected to close, and removes the closed ones that are finished.
+fn reap(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, full: bool) {
+    for _ in 0..PROBES {
+        let Some(probe) = tables.sockets.reaper.next_probe(cx.now) else { break };
+        let open = check_socket(tables, txn, cx, probe.socket);
+        tables.sockets.reaper.finish_probe(probe, open, cx.now);
+    }
+    if tables.sockets.reaper.take_due(cx.now) || full {
+        for id in tables.sockets.reaper.lingering.iter().collect::<Vec<_>>() {
+            closing::remove_if_finished(tables, txn, cx, id);
         }
     }
+}
 
-    fn sweep_sockets(&mut self) {
-        let (slots, first) = (self.sockets.capacity(), self.sweep.next_probe);
-        let mut probes = 0;
-        for index in (first..slots).chain(0..first.min(slots)) {
-            let Some(socket) = self.sockets.get_mut(index).filter(|socket| socket.is_open()) else {
-                continue;
-            };
-            let in_turn = probes < PROBES;
-            if in_turn {
-                (probes, self.sweep.next_probe) = (probes + 1, index + 1);
-            }
-            // A socket that has done nothing since it was last tidied is left untouched.
-            if (in_turn || socket.congested || socket.untidy) && self.check_socket(index) {
-                self.tidy(index);
-            }
-        }
+/// Closes a socket that is abandoned or damaged. Returns whether it is still open.
+fn check_socket(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: SocketId) -> bool {
+    let open = tables.sockets.get(id).is_some_and(|socket| socket.is_open());
+    if !open || closing::close_if_abandoned(tables, txn, cx, id) {
+        return false;
     }
+    let fault = tables.sockets[id].fault();
+    fault.inspect(|fault| closing::cut_off(tables, txn, cx, id, fault)).is_none()
+}
 
-    /// Closes a socket that is abandoned or damaged. Returns whether it is still open.
-    fn check_socket(&mut self, index: usize) -> bool {
-        if !self.sockets[index].is_open() || self.close_if_gone(index) {
-            return false;
-        }
-        self.sockets[index].fault().inspect(|fault| self.cut_off(index, fault)).is_none()
+fn trim_socket(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: SocketId) {
+    let committed = commit(tables, txn, cx);
+    let Tables { sockets, links, .. } = tables;
+    placement::evict(sockets, links, id);
+    sockets.trim(&committed, id);
+    sockets.repair_token(&committed, id);
+    // A sender may have found no page to grow its ring by, which nothing else would announce.
+    sockets.wake_senders(&committed, id, cx.now);
+    if cx.heuristics.grace.is_running(id) {
+        backpressure::review_port(&committed, tables, cx, id);
     }
+    // A client may have died between publishing a message and ringing.
+    if tables.sockets.has_work(id) || tables.sockets[id].congested {
+        tables.sockets.watch(id, cx.now);
+    }
+}
 
-    fn tidy(&mut self, index: usize) {
-        self.evict_landing(index);
-        let socket = &mut self.sockets[index];
-        let (uid, held) = (socket.uid, socket.receive_memory());
-        socket.trim();
-        socket.untidy = socket.send_head().order() > 0 || socket.receive_head.order() > 0;
-        let left = socket.receive_memory();
-        // A client may have died between publishing and ringing, or have found no page to grow by.
-        if socket.tokens().outstanding() == 0 && socket.is_readable() {
-            socket.send_token(false);
-        }
-        self.account(uid, held, left);
-        self.wake_senders(index);
-        if self.sockets[index].mark_due.is_some() {
-            self.review_congestion(index);
-        }
-        if self.has_work(index) || self.sockets[index].congested {
-            self.watch(index);
-        }
+fn sweep_connections(tables: &mut Tables, txn: &mut Txn, cx: &mut Context) {
+    let committed = commit(tables, txn, cx);
+    for (_, conn) in tables.peers.iter_mut() {
+        conn.trim(&committed, |log, before| is_underused(log.head(), log.start(), before));
     }
-
-    fn sweep_connections(&mut self) {
-        let mut expired = Vec::new();
-        for (index, conn) in &mut self.conns {
-            let head = conn.log.head();
-            let before = std::mem::replace(&mut conn.swept, head.position());
-            // A log that failed to grow or to move is in its smallest ring, in a longer file.
-            if head.order() == 0 || is_spare(head, conn.log.start(), before) {
-                conn.log.trim();
-            }
-            if conn.expires.is_some_and(|at| at <= self.now) && !conn.protocol.is_wanted() {
-                expired.push(index);
-            }
-        }
-        expired.into_iter().for_each(|index| self.remove_connection(index));
-        for (_, link) in &mut self.links {
-            if std::mem::replace(&mut link.swept, link.written) + 4096 > link.written {
-                link.inbox.trim();
-                link.outbox.shrink_to(rds_proto::wire::HEADER_LEN);
-            }
-        }
-        self.pool.trim();
-        self.sorter.trim();
-    }
+    let expired = tables
+        .peers
+        .select(|conn| conn.expires.is_some_and(|at| at <= cx.now) && !conn.protocol().is_wanted());
+    expired.into_iter().for_each(|id| connections::remove(tables, txn, cx, id));
 }

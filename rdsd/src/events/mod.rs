@@ -34,7 +34,7 @@ pub struct Totals {
     pub failed_connects: BTreeMap<DropReason, u64>,
 }
 
-/// Where events meet subscribers. Clones share one hub.
+/// Passes each event to every subscriber. Clones share one hub.
 #[derive(Clone, Default)]
 pub struct Hub(Rc<Shared>);
 
@@ -46,8 +46,8 @@ struct Shared {
 
 struct Mailbox {
     queue: RefCell<Queue>,
-    /// Since when an overflow notice has waited without a byte being taken.
-    stuck_since: Cell<Option<Instant>>,
+    /// While an overflow notice is queued: when it was queued or the subscriber last read.
+    stalled_since: Cell<Option<Instant>>,
     changed: Notify,
 }
 
@@ -64,10 +64,10 @@ impl Hub {
         for (_, mailbox) in mailboxes.iter() {
             if !mailbox.queue.borrow_mut().push(&frame) {
                 totals.missed += 1;
-                if mailbox.stuck_since.get().is_some() {
+                if mailbox.stalled_since.get().is_some() {
                     continue;
                 }
-                mailbox.stuck_since.set(Some(Instant::now()));
+                mailbox.stalled_since.set(Some(Instant::now()));
             }
             mailbox.changed.notify_one();
         }
@@ -77,11 +77,11 @@ impl Hub {
     pub fn subscribe(&self, settings: &config::Events) -> Subscription {
         let mailbox = Rc::new(Mailbox {
             queue: RefCell::new(Queue::new(settings.queue as usize)),
-            stuck_since: Cell::new(None),
+            stalled_since: Cell::new(None),
             changed: Notify::new(),
         });
         let slot = self.0.mailboxes.borrow_mut().insert(mailbox.clone());
-        Subscription { hub: self.clone(), slot, mailbox, patience: settings.timeout }
+        Subscription { hub: self.clone(), slot, mailbox, timeout: settings.timeout }
     }
 
     /// How many subscribers there are.
@@ -120,30 +120,30 @@ fn encode(kind: EventKind, at: SystemTime) -> Vec<u8> {
     frame
 }
 
-/// One subscriber's place in a [`Hub`], given up when dropped.
+/// One subscriber's queue in a [`Hub`]. Dropping it unsubscribes.
 pub struct Subscription {
     hub: Hub,
     slot: usize,
     mailbox: Rc<Mailbox>,
-    patience: Duration,
+    timeout: Duration,
 }
 
 impl Subscription {
-    /// Writes events to `stream` until the subscriber hangs up, speaks or is found dead.
+    /// Writes events to `stream` until the subscriber hangs up, sends anything or times out.
     pub async fn serve(self, stream: &UnixStream) {
-        let Mailbox { queue, stuck_since, changed } = &*self.mailbox;
+        let Mailbox { queue, stalled_since, changed } = &*self.mailbox;
         let mut unsent = Vec::new();
         loop {
             if unsent.is_empty() {
                 queue.borrow_mut().take_batch(&mut unsent);
             }
-            let deadline = stuck_since.get().map(|since| since + self.patience);
+            let deadline = stalled_since.get().map(|since| since + self.timeout);
             tokio::select! {
                 biased;
                 _ = stream.writable(), if !unsent.is_empty() => match stream.try_write(&unsent) {
                     Ok(count) => {
                         unsent.drain(..count);
-                        stuck_since.set(queue.borrow().holds_notice().then(Instant::now));
+                        stalled_since.set(queue.borrow().holds_notice().then(Instant::now));
                     }
                     Err(error) if error.kind() == WouldBlock => {}
                     Err(_) => return,
@@ -155,16 +155,16 @@ impl Subscription {
                 }
                 () = changed.notified() => {}
                 () = sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => {
-                    return self.bury(stream);
+                    return self.report_dead(stream);
                 }
             }
         }
     }
 
-    fn bury(&self, stream: &UnixStream) {
+    fn report_dead(&self, stream: &UnixStream) {
         self.hub.0.totals.borrow_mut().dead_subscribers += 1;
         let pid = stream.peer_cred().ok().and_then(|peer| peer.pid());
-        tracing::warn!(pid, "closed an event subscriber that read nothing for {:?}", self.patience);
+        tracing::warn!(pid, "closed an event subscriber that read nothing for {:?}", self.timeout);
     }
 }
 

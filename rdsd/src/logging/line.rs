@@ -1,31 +1,15 @@
 //! Turns a record into one line.
+//!
+//! The formatters of `tracing-subscriber` name the JSON fields differently, write no syslog
+//! priority, and let a newline in a message start a forged record.
 
-use std::borrow::Cow;
 use std::fmt;
 use std::time::SystemTime;
 
+use rds_text::{escape, escape_json};
 use serde_json::Value;
 use tracing::field::{Field, Visit};
 use tracing::{Event, Level};
-
-/// Whether `c` could end a line, drive a terminal or reorder the text around it.
-fn is_unsafe(c: char) -> bool {
-    c.is_control()
-        || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}')
-        || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-}
-
-fn replace_unsafe(text: &str, with: fn(char) -> String) -> Cow<'_, str> {
-    if !text.contains(is_unsafe) {
-        return text.into();
-    }
-    text.chars().map(|c| if is_unsafe(c) { with(c) } else { c.to_string() }).collect()
-}
-
-/// Spells out control characters, so that foreign text stays text on one line.
-pub fn escape(text: &str) -> Cow<'_, str> {
-    replace_unsafe(text, |c| c.escape_default().to_string())
-}
 
 #[derive(Clone, Copy)]
 pub(super) enum Style {
@@ -41,7 +25,7 @@ impl Style {
         self.line(SystemTime::now(), *event.metadata().level(), &record)
     }
 
-    /// Stands in for records that there was no room for.
+    /// The line that reports how many records were dropped.
     pub(super) fn gap(self, missed: u64) -> String {
         let message = "log records were lost, because standard error was not being read".to_owned();
         let record = Record { message, fields: vec![("missed", missed.into())] };
@@ -100,9 +84,7 @@ impl Record {
         object.insert("time".to_owned(), time.into());
         object.insert("level".to_owned(), level.as_str().to_lowercase().into());
         object.insert("message".to_owned(), self.message.as_str().into());
-        // JSON itself requires escapes only below U+0020.
-        let json = Value::Object(object).to_string();
-        replace_unsafe(&json, |c| format!("\\u{:04x}", u32::from(c))).into_owned()
+        escape_json(&Value::Object(object).to_string()).into_owned()
     }
 }
 
@@ -150,7 +132,7 @@ mod tests {
     #[test]
     fn json_keeps_the_text_exactly_and_shows_none_of_it_raw() {
         let json = line(Style::Json);
-        assert!(!json.trim_end().contains(is_unsafe), "{json:?}");
+        assert_eq!(escape(json.trim_end()), json.trim_end());
         let object: Value = serde_json::from_str(&json).unwrap();
         assert_eq!(object["message"], HOSTILE);
         assert_eq!(object["level"], "warn");

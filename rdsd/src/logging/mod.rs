@@ -5,83 +5,64 @@
 mod line;
 mod sink;
 
+use std::borrow::Cow;
 use std::io::{self, IsTerminal};
+use std::panic::AssertUnwindSafe;
 use std::sync::OnceLock;
 
 use line::Style;
-pub use line::escape;
 use sink::Sink;
-use strum::{Display, EnumIter, EnumString};
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Metadata, Subscriber};
+use tracing_appender::non_blocking::WorkerGuard;
 use tracing_subscriber::layer::{Context, SubscriberExt};
 use tracing_subscriber::{Layer, Registry, reload};
 
 use crate::config::Log;
+pub use crate::config::log::{Format, FormatIter, Level, LevelIter};
 
-/// The least severe messages to log.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumIter, EnumString)]
-#[strum(serialize_all = "lowercase")]
-pub enum Level {
-    /// Nothing.
-    Off,
-    /// What the daemon could not do.
-    Error,
-    /// Drops and refusals.
-    #[strum(to_string = "warn", serialize = "warning")]
-    Warn,
-    /// Start-up, connections and changes.
-    Info,
-    /// Sockets and attempts.
-    Debug,
-    /// Everything.
-    Trace,
+static LOGGER: OnceLock<reload::Handle<Logger, Registry>> = OnceLock::new();
+
+/// Spells out control characters, so that untrusted text stays text on one line.
+#[deprecated = "use `rds_text::escape`"]
+pub fn escape(text: &str) -> Cow<'_, str> {
+    rds_text::escape(text)
 }
 
-/// How a record is written.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumIter, EnumString)]
-#[strum(serialize_all = "lowercase")]
-pub enum Format {
-    /// `Journal` if standard error goes there, else `Terminal`.
-    Auto,
-    /// Time, level and text, coloured on a terminal.
-    Terminal,
-    /// A syslog priority and text. The journal adds the time.
-    Journal,
-    /// One object a line.
-    Json,
-}
-
-static LOGGER: OnceLock<(reload::Handle<Logger, Registry>, Sink)> = OnceLock::new();
-
-/// Writes out the last records when it is dropped.
-#[must_use = "dropping it at once leaves the last records unwritten at exit"]
-pub struct Guard(());
+/// Writes out the last records and ends the log when it is dropped.
+#[must_use = "dropping it ends the log"]
+pub struct Guard(
+    // Only `drop` touches the worker, so a panic cannot leave it half changed.
+    Option<AssertUnwindSafe<WorkerGuard>>,
+);
 
 impl Drop for Guard {
     fn drop(&mut self) {
-        if let Some((_, sink)) = LOGGER.get() {
-            sink.flush();
+        if let Some(AssertUnwindSafe(worker)) = self.0.take() {
+            sink::finish(worker);
         }
     }
 }
 
 /// Starts logging. Keep the guard until the process ends.
 pub fn init(settings: &Log) -> Guard {
+    let mut guard = Guard(None);
     LOGGER.get_or_init(|| {
-        let sink = Sink::start(io::stderr());
-        let (layer, handle) = reload::Layer::new(Logger::new(settings, sink.clone()));
+        let (sink, worker) = Sink::start(io::stderr());
+        guard.0 = Some(AssertUnwindSafe(worker));
+        let logger = Logger { level: level(settings), style: style(settings), sink };
+        let (layer, handle) = reload::Layer::new(logger);
         // A program that embeds the daemon may have its own subscriber, which then stays.
         let _ = tracing::subscriber::set_global_default(Registry::default().with(layer));
-        (handle, sink)
+        handle
     });
-    Guard(())
+    guard
 }
 
 /// Changes the level and format of a running log.
 pub fn apply(settings: &Log) {
-    if let Some((handle, sink)) = LOGGER.get() {
-        let _ = handle.reload(Logger::new(settings, sink.clone()));
+    if let Some(handle) = LOGGER.get() {
+        let _ = handle.modify(|log| (log.level, log.style) = (level(settings), style(settings)));
     }
 }
 
@@ -91,23 +72,23 @@ struct Logger {
     sink: Sink,
 }
 
-impl Logger {
-    fn new(settings: &Log, sink: Sink) -> Self {
-        let level = match settings.level {
-            Level::Off => LevelFilter::OFF,
-            Level::Error => LevelFilter::ERROR,
-            Level::Warn => LevelFilter::WARN,
-            Level::Info => LevelFilter::INFO,
-            Level::Debug => LevelFilter::DEBUG,
-            Level::Trace => LevelFilter::TRACE,
-        };
-        let style = match settings.format {
-            Format::Json => Style::Json,
-            Format::Journal => Style::Journal,
-            Format::Auto if stderr_is_journal() => Style::Journal,
-            Format::Auto | Format::Terminal => Style::Terminal { colour: wants_colour() },
-        };
-        Self { level, style, sink }
+fn level(settings: &Log) -> LevelFilter {
+    match settings.level {
+        Level::Off => LevelFilter::OFF,
+        Level::Error => LevelFilter::ERROR,
+        Level::Warn => LevelFilter::WARN,
+        Level::Info => LevelFilter::INFO,
+        Level::Debug => LevelFilter::DEBUG,
+        Level::Trace => LevelFilter::TRACE,
+    }
+}
+
+fn style(settings: &Log) -> Style {
+    match settings.format {
+        Format::Json => Style::Json,
+        Format::Journal => Style::Journal,
+        Format::Auto if stderr_is_journal() => Style::Journal,
+        Format::Auto | Format::Terminal => Style::Terminal { colour: wants_colour() },
     }
 }
 

@@ -12,7 +12,7 @@ use tokio::task::JoinHandle;
 
 const MAX_CLIENTS: usize = 16;
 const MAX_REQUEST_BYTES: usize = 8192;
-const PATIENCE: Duration = Duration::from_secs(10);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 /// Makes the text of a scrape.
@@ -62,11 +62,11 @@ async fn accept(listener: TcpListener, render: Render) {
             continue;
         };
         clients.retain(|client| !client.0.is_finished());
-        // The oldest makes way, so that idle connections cannot keep Prometheus out.
+        // The oldest is closed, so that idle connections cannot keep Prometheus out.
         if clients.len() == MAX_CLIENTS {
             clients.pop_front();
         }
-        let exchange = tokio::time::timeout(PATIENCE, answer(stream, render.clone()));
+        let exchange = tokio::time::timeout(REQUEST_TIMEOUT, answer(stream, render.clone()));
         clients.push_back(Task(tokio::task::spawn_local(async { drop(exchange.await) })));
         tokio::task::yield_now().await;
     }

@@ -12,10 +12,10 @@ use prometheus_client::metrics::MetricType::{self, Counter, Gauge};
 use prometheus_client::registry::Registry;
 use rds_ipc::control::{ConnectionReport, ConnectionState, PortState, Report, SocketReport};
 use rds_proto::DropReason;
+use rds_text::escape;
 use strum::IntoEnumIterator;
 
 use crate::events::Totals;
-use crate::logging::escape;
 
 /// The text of one scrape.
 pub fn render(report: Report, totals: Totals) -> String {

@@ -16,7 +16,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use rds_ipc::shm::{Access, Page, Preamble};
 
-use super::{FileId, Folder, Kind, StateFile};
+use super::{FileId, Folder, Kind, StateFile, crash, damaged};
 
 const FILE: FileId = Kind::Journal.of(0);
 
@@ -70,7 +70,6 @@ impl Journal {
     /// Finishes the commit that the last daemon died in, if any. `InvalidData` means damage.
     pub fn recover(folder: &Folder) -> io::Result<Self> {
         let file = StateFile::<JournalPage>::open(folder, FILE, JournalPage::MAPPED)?;
-        let damaged = |why: &str| io::Error::new(io::ErrorKind::InvalidData, why);
         if file.next_number.load(Relaxed) > FileId::LIMIT {
             return Err(damaged("its next number makes no sense"));
         }
@@ -83,6 +82,11 @@ impl Journal {
             Some((kind.filter(|_| offset % 8 == 0)?.of(id >> 8), offset, value))
         };
         let writes: Option<Vec<_>> = entries.iter().map(decode).collect();
+        file.rely_on()?;
+        // A copy that was restored may have holes.
+        if !file.reserve(0..JournalPage::MAPPED) {
+            return Err(io::ErrorKind::StorageFull.into());
+        }
         for (id, offset, value) in writes.ok_or_else(|| damaged("an entry makes no sense"))? {
             match folder.open(id, Access::Write) {
                 Ok(target) if offset < target.metadata()?.len() => {
@@ -92,7 +96,7 @@ impl Journal {
                 // The file is gone or short, which shows when it is opened.
                 _ => {}
             }
-            step();
+            crash::point();
         }
         file.count.store(0, Release);
         Ok(Self::new(file))
@@ -146,6 +150,12 @@ impl<'a> Transaction<'a> {
         targets.push(word.into());
     }
 
+    /// How many words it changes so far.
+    #[inline]
+    pub(super) fn changes(&self) -> usize {
+        self.journal.targets.len()
+    }
+
     /// Makes the changes. A client that sees one of them can rely on it.
     #[inline]
     pub fn commit(self) {
@@ -153,30 +163,16 @@ impl<'a> Transaction<'a> {
         if targets.is_empty() {
             return;
         }
-        step();
+        crash::point();
         // Each release also keeps the compiler from moving earlier stores past it.
         file.count.store(targets.len() as u64, Release);
         for (target, [_, _, value]) in targets.iter().zip(&file.entries) {
-            step();
+            crash::point();
             // SAFETY: `set` borrowed the word for as long as this transaction lives.
             unsafe { target.as_ref() }.store(value.load(Relaxed), Release);
         }
-        step();
+        crash::point();
         file.count.store(0, Release);
-        step();
-    }
-}
-
-/// In a debug build, `RDSD_CRASH_AT=N` kills the process at the Nth step of any commit or replay.
-#[inline]
-fn step() {
-    #[cfg(debug_assertions)]
-    {
-        use std::sync::LazyLock;
-        static LEFT: LazyLock<Option<AtomicU64>> =
-            LazyLock::new(|| std::env::var("RDSD_CRASH_AT").ok()?.parse().ok().map(AtomicU64::new));
-        if LEFT.as_ref().is_some_and(|left| left.fetch_sub(1, Relaxed) == 1) {
-            let _ = nix::sys::signal::raise(nix::sys::signal::Signal::SIGKILL);
-        }
+        crash::point();
     }
 }

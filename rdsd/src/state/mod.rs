@@ -1,11 +1,30 @@
 //! The files that outlive the daemon. `docs/architecture.md` describes the folder.
 
+pub(crate) mod crash;
+mod file;
 mod folder;
 mod journal;
 mod log;
+mod pages;
 mod sigbus;
 mod spare;
+mod txn;
 
-pub use folder::{FileId, Folder, Kind, StateFile};
+pub use file::StateFile;
+pub use folder::{FileId, Folder, Kind};
 pub use journal::{Journal, JournalPage, Transaction};
-pub use log::{Added, Log, LogPage, MAX_RUN, Origin, Reader, Run, Series};
+pub use log::{Added, Log, LogPage, Origin, Reader};
+// The names that these were released under.
+pub(crate) use log::{FastPath, MAX_SEGMENT};
+pub use log::{FastPath as Series, MAX_SEGMENT as MAX_RUN, Segment as Run};
+pub(crate) use txn::{Committed, Journalled, Staging, Txn};
+
+/// The error for a file whose contents cannot be used.
+pub(crate) fn damaged(why: impl Into<String>) -> std::io::Error {
+    std::io::Error::new(std::io::ErrorKind::InvalidData, why.into())
+}
+
+/// Whether an error came from [`damaged`], rather than from the host.
+pub(crate) fn is_damage(error: &std::io::Error) -> bool {
+    error.kind() == std::io::ErrorKind::InvalidData
+}

@@ -10,10 +10,13 @@ use std::fs::File;
 use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
 
-/// The smallest ring that holds the largest message, and the first pages of some new logs. A
-/// fuzzer, which starts daemons for every input, would spend half its time on that.
-const SIZE: u64 =
-    if cfg!(fuzzing) { 4096 } else { 2 * rds_proto::wire::MAX_PAYLOAD as u64 + (256 << 10) };
+/// The smallest ring that holds the largest message, and the first pages of some new logs. The
+/// fuzzers and the simulator start daemons all the time, and would spend half of it on that.
+const SIZE: u64 = if cfg!(any(fuzzing, test)) {
+    4096
+} else {
+    2 * rds_proto::wire::MAX_PAYLOAD as u64 + (256 << 10)
+};
 
 /// The pages of a file that has no name.
 #[derive(Debug)]
@@ -28,7 +31,7 @@ impl Spare {
         Self { file, held: Cell::new(0) }
     }
 
-    /// Takes back what was lent. Returns `false` if the file system is too full for that.
+    /// Makes up for what was spent. Returns `false` if the file system is too full for that.
     pub(super) fn refill(&self) -> bool {
         self.hold(SIZE) != Err(Errno::NOSPC)
     }
@@ -42,7 +45,7 @@ impl Spare {
     }
 
     /// Frees up to `len` bytes for `take`, which says whether it got what it needed.
-    pub(super) fn lend(&self, len: usize, take: impl FnOnce() -> bool) -> bool {
+    pub(super) fn spend(&self, len: usize, take: impl FnOnce() -> bool) -> bool {
         let before = self.held.get();
         let left = before.saturating_sub(len as u64);
         if left == before || self.file.set_len(left).is_err() {

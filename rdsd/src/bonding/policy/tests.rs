@@ -1,4 +1,4 @@
-use super::Cause::{Doubled, Failback, Failover, Missing};
+use super::Cause::{Duplicated, Failback, Failover, Missing};
 use super::Health::{Down, Link, Rdma};
 use super::*;
 
@@ -91,8 +91,8 @@ fn only_rdma_addresses_follow_the_rdma_state() {
 #[test]
 fn any_state_that_a_crash_leaves_is_mended_at_once() {
     for (home, holders, wanted) in [
-        (Link, &[0, 1][..], &[(0, Doubled)][..]),
-        (Down, &[0, 1], &[(1, Doubled)]),
+        (Link, &[0, 1][..], &[(0, Duplicated)][..]),
+        (Down, &[0, 1], &[(1, Duplicated)]),
         (Link, &[], &[(0, Missing)]),
         (Down, &[], &[(1, Missing)]),
         (Down, &[0], &[(1, Failover { from: 0 })]),

@@ -1,16 +1,20 @@
 //! A connection's file: its sequence numbers, and its unacknowledged messages in wire format.
 //!
 //! ```text
-//! file:  0: LogPage    4 KiB: a ring of runs
-//! run:   RunHeader | header, payload | header, payload | ...
+//! file:     0: LogPage    4 KiB: a ring of segments
+//! segment:  SegmentHeader | header, payload | header, payload | ...
 //! ```
 
 #![allow(unsafe_code)]
 
-mod loan;
-mod run;
-mod series;
+mod deprecated;
+mod fast_path;
+mod segment;
+mod shared_pages;
+#[cfg(test)]
+mod tests;
 
+use std::cell::Cell;
 use std::io;
 use std::rc::Rc;
 use std::sync::atomic::AtomicU64;
@@ -20,18 +24,20 @@ use rds_ipc::shm::address::SharedIp;
 use rds_ipc::shm::{self, Head, Page, Preamble, QueueFile, QueuePage, Ring, RingStarts, Space};
 use rds_proto::ConnKey;
 use rds_proto::connection::{Durable, Peer, Stamp};
+use rds_proto::cursor::{Content, SegmentView, SendLog};
 use rds_proto::wire::{HEADER_LEN, Header, flag};
 use zerocopy::{FromBytes, IntoBytes};
 
-use self::loan::Loan;
-use self::run::{CANCELLED, RUN_HEADER, RunHeader};
-pub use self::run::{Origin, Run};
-pub use self::series::{Added, Series};
-use super::{FileId, Folder, Kind, StateFile, Transaction};
+pub use self::deprecated::Reader;
+pub use self::fast_path::{Added, FastPath};
+use self::segment::{CANCELLED, SEGMENT_HEADER, SegmentHeader};
+pub use self::segment::{Origin, Segment};
+use self::shared_pages::SharedPages;
+use super::{FileId, Folder, Kind, StateFile, Transaction, damaged};
 
-/// A run ends before it passes this size, unless it has only one message.
-pub const MAX_RUN: usize = 64 << 10;
-/// Beyond this much of a new run, fetching a little ahead of each message keeps up.
+/// A segment ends before it passes this size, unless it has only one message.
+pub const MAX_SEGMENT: usize = 64 << 10;
+/// Bytes of a new segment to prefetch at once. The rest is prefetched just ahead of each message.
 const FETCHED: usize = 2048;
 
 /// The start of a log's file.
@@ -42,8 +48,8 @@ pub struct LogPage {
     local: SharedIp,
     remote: SharedIp,
     tos: AtomicU64,
-    /// Nonzero if a link may have some of the pages: see [`loan`].
-    lent: AtomicU64,
+    /// Nonzero if a link may have some of the pages: see [`shared_pages`].
+    shared: AtomicU64,
     head: AtomicU64,
     tail: AtomicU64,
     /// See [`encode`].
@@ -88,26 +94,14 @@ fn decode([generations, next_tx, next_rx, bits]: [u64; 4]) -> Option<Durable> {
 }
 
 #[inline]
-fn committed_run(file: &StateFile<LogPage>, at: u32) -> Option<Run<'_>> {
+fn committed_segment(file: &StateFile<LogPage>, at: u32) -> Option<Segment<'_>> {
     let record = file.ring().peek(Head(file.head.load(Relaxed)), at).ok()??;
-    // SAFETY: only the `Log` writes runs, and not while it is borrowed or has a `Reader`.
-    let (header, frames) = RunHeader::ref_from_prefix(unsafe { record.bytes() }).ok()?;
-    Some(Run { header, frames, next: record.next })
+    // SAFETY: only the `Log` writes segments, and not while it is borrowed or has a `Reader`.
+    let (header, frames) = SegmentHeader::ref_from_prefix(unsafe { record.bytes() }).ok()?;
+    Some(Segment { header, frames, next: record.next })
 }
 
-/// See [`Log::reader`].
-#[derive(Debug)]
-pub struct Reader(Rc<StateFile<LogPage>>);
-
-impl Reader {
-    /// The committed run at a position.
-    #[inline]
-    pub fn run(&self, at: u32) -> Option<Run<'_>> {
-        committed_run(&self.0, at)
-    }
-}
-
-/// The run that messages are being added to.
+/// The segment that messages are being added to.
 #[derive(Debug)]
 struct Open {
     /// Inside the log's own mapping, whose address never changes.
@@ -128,12 +122,15 @@ pub struct Log {
     file: Rc<StateFile<LogPage>>,
     head: Head,
     tail: u32,
-    /// Runs are given room for twice the one before.
+    /// Segments are given room for twice the one before.
     last_len: usize,
     cancelled: Vec<u32>,
-    /// Bytes of cancelled runs that are still in the ring.
+    /// Bytes of cancelled segments that are still in the ring.
     dead: usize,
-    loan: Loan,
+    shared: SharedPages,
+    /// The head and the durable words of an empty log, once the file is known to hold them. With
+    /// these a heartbeat leaves the mapping alone, where it would miss the cache and the TLB.
+    idle: Cell<Option<(u64, [u64; 4])>>,
 }
 
 impl Log {
@@ -157,9 +154,8 @@ impl Log {
         Ok(Self::new(StateFile::create(folder, id, LogPage::IDLE_LEN, &idle, fill)?))
     }
 
-    /// Opens the file and checks every run. `InvalidData` says what is wrong.
+    /// Opens the file and checks every segment. `InvalidData` says what is wrong.
     pub fn open(folder: &Folder, number: u64) -> io::Result<(Self, ConnKey, Durable)> {
-        let damaged = |why: &str| io::Error::new(io::ErrorKind::InvalidData, why);
         let mut log = Self::new(StateFile::open(folder, Kind::Log.of(number), LogPage::IDLE_LEN)?);
         let file = &log.file;
         let key = ConnKey {
@@ -180,13 +176,15 @@ impl Log {
         }
         let (mut at, mut last, mut dead) = (log.tail, 0, 0);
         while at != log.end() {
-            let in_order = |run: &Run<'_>| run.first() > last && run.last() < durable.next_tx;
-            let run = log.run(at).filter(|run| run.is_sound() && in_order(run));
-            let run = run.ok_or_else(|| damaged("a queued message is malformed"))?;
-            dead += if run.origin().is_none() { run.frames.len() } else { 0 };
-            (at, last) = (run.next, run.last());
+            let in_order =
+                |segment: &Segment<'_>| segment.first() > last && segment.last() < durable.next_tx;
+            let segment = log.segment(at).filter(|segment| segment.is_sound() && in_order(segment));
+            let segment = segment.ok_or_else(|| damaged("a queued message is malformed"))?;
+            dead += if segment.origin().is_none() { segment.frames.len() } else { 0 };
+            (at, last) = (segment.next, segment.last());
         }
         log.dead = dead;
+        log.file.rely_on()?;
         Ok((log, key, durable))
     }
 
@@ -194,13 +192,14 @@ impl Log {
         let (head, tail) = (Head(file.head.load(Relaxed)), file.tail.load(Relaxed) as u32);
         Self {
             open: None,
-            loan: Loan::inherited(&file),
+            shared: SharedPages::inherited(&file),
             file: Rc::new(file),
             head,
             tail,
             last_len: 0,
             cancelled: Vec::new(),
             dead: 0,
+            idle: Cell::default(),
         }
     }
 
@@ -209,21 +208,21 @@ impl Log {
         self.file.id()
     }
 
-    /// The position of the oldest run.
+    /// The position of the oldest segment.
     #[inline]
     pub fn start(&self) -> u32 {
         self.tail
     }
 
-    /// The position after the newest committed run.
+    /// The position after the newest committed segment.
     #[inline]
     pub fn end(&self) -> u32 {
-        Head(self.file.head.load(Relaxed)).position()
+        if self.queued() == 0 { self.tail } else { Head(self.file.head.load(Relaxed)).position() }
     }
 
     /// Whether messages have been added since the last commit.
     #[inline]
-    pub fn has_staged_runs(&self) -> bool {
+    pub(crate) fn has_staged_segments(&self) -> bool {
         self.open.is_some() || self.head.position() != self.end()
     }
 
@@ -233,25 +232,23 @@ impl Log {
         self.head.queued(self.tail) as usize
     }
 
-    /// The committed run at a position.
+    /// The committed segment at a position.
     #[inline]
-    pub fn run(&self, at: u32) -> Option<Run<'_>> {
-        committed_run(&self.file, at)
+    pub(crate) fn segment(&self, at: u32) -> Option<Segment<'_>> {
+        if at == self.head.position() { None } else { committed_segment(&self.file, at) }
     }
 
-    /// Reads the log without borrowing it. Nothing may be added or stamped while this lives.
-    pub fn reader(&self) -> Reader {
-        Reader(Rc::clone(&self.file))
-    }
-
+    /// Whether a [`Reader`] exists.
     fn is_being_read(&self) -> bool {
         Rc::strong_count(&self.file) > 1
     }
 
-    /// Every committed run, with its position.
-    pub fn runs(&self) -> impl Iterator<Item = (u32, Run<'_>)> {
-        let first = self.run(self.tail).map(|run| (self.tail, run));
-        std::iter::successors(first, |(_, run)| Some((run.next, self.run(run.next)?)))
+    /// Every committed segment, with its position.
+    pub(crate) fn segments(&self) -> impl Iterator<Item = (u32, Segment<'_>)> {
+        let first = self.segment(self.tail).map(|segment| (self.tail, segment));
+        std::iter::successors(first, |(_, segment)| {
+            Some((segment.next, self.segment(segment.next)?))
+        })
     }
 
     /// Adds a message, and returns where its payload goes. `None` if there is no room.
@@ -265,7 +262,7 @@ impl Log {
             open.origin == origin && follows && open.len + size <= open.space.body().len()
         };
         if !self.open.as_mut().is_some_and(fits) {
-            self.begin_run(origin, header.sequence.get(), size)?;
+            self.begin_segment(origin, header.sequence.get(), size)?;
         }
         let open = self.open.as_mut()?;
         (open.last_at, open.len) = (open.len, open.len + size);
@@ -277,7 +274,7 @@ impl Log {
         Some(payload)
     }
 
-    /// Has the run of the message just added ask for a prompt acknowledgement.
+    /// Has the segment of the message just added ask for a prompt acknowledgement.
     #[inline]
     pub fn mark_urgent(&mut self) {
         self.open.iter_mut().for_each(|open| open.urgent = true);
@@ -289,7 +286,7 @@ impl Log {
         let Some(mut open) = self.open.take().filter(|open| open.count > 1) else { return };
         (open.len, open.count, open.charge) =
             (open.last_at, open.count - 1, open.charge - shm::charge(len));
-        let mut at = RUN_HEADER;
+        let mut at = SEGMENT_HEADER;
         while let Some(header) = Header::peek(&open.space.body()[at..open.len]) {
             (open.last_at, at) = (at, at + HEADER_LEN + header.len.get() as usize);
         }
@@ -302,119 +299,123 @@ impl Log {
         (self.open, self.head) = (None, Head(self.file.head.load(Relaxed)));
     }
 
-    /// Begins a run for about `len` bytes of frames, and fetches its first lines all at once.
+    /// Begins a segment for about `len` bytes of frames, and fetches its first lines all at once.
     #[inline]
     pub fn prepare(&mut self, origin: Origin, first: u64, len: usize) -> Option<()> {
-        self.begin_run(origin, first, len)?;
+        self.begin_segment(origin, first, len)?;
         let space = &self.open.as_ref()?.space;
         (0..len.min(FETCHED)).step_by(128).for_each(|offset| space.prefetch(offset));
         Some(())
     }
 
-    fn begin_run(&mut self, origin: Origin, first: u64, size: usize) -> Option<()> {
-        self.close_run();
-        if self.loan.is_lost() {
-            self.move_out()?;
+    fn begin_segment(&mut self, origin: Origin, first: u64, size: usize) -> Option<()> {
+        self.close_segment();
+        if self.shared.are_abandoned() {
+            self.move_to_new_file()?;
         }
-        let roomy = (2 * self.last_len).min(MAX_RUN).max(size);
-        let space = self.reserve(RUN_HEADER + roomy).or_else(|| self.reserve(RUN_HEADER + size))?;
-        let (len, last_at) = (RUN_HEADER, RUN_HEADER);
+        let roomy = (2 * self.last_len).min(MAX_SEGMENT).max(size);
+        let space =
+            self.reserve(SEGMENT_HEADER + roomy).or_else(|| self.reserve(SEGMENT_HEADER + size))?;
+        let (len, last_at) = (SEGMENT_HEADER, SEGMENT_HEADER);
         self.open =
             Some(Open { space, origin, first, len, last_at, count: 0, charge: 0, urgent: false });
         Some(())
     }
 
     fn reserve(&self, len: usize) -> Option<Space<'static>> {
-        assert!(!(self.is_being_read() || self.loan.is_lost()));
+        assert!(!(self.is_being_read() || self.shared.are_abandoned()));
         // Space is free only once the tail has passed it in the file.
         let tail = self.file.tail.load(Relaxed) as u32;
         let grow = |span| self.file.grow_ring(span, self.head.queued(tail) == 0);
         let space = self.file.ring().reserve(self.head, tail, len, grow)?;
-        // SAFETY: the space is kept only beside the mapping, and no committed run overlaps it.
+        // SAFETY: the space is kept only beside the mapping, and no committed segment overlaps it.
         Some(unsafe { std::mem::transmute::<Space<'_>, Space<'static>>(space) })
     }
 
-    /// Ends the open run. Call it before [`Log::stage`].
+    /// Ends the open segment. Call it before [`Log::stage`].
     #[inline]
-    pub fn close_run(&mut self) {
+    pub(crate) fn close_segment(&mut self) {
         let Some(mut open) = self.open.take().filter(|open| open.count > 0) else { return };
-        let header = RunHeader {
+        let header = SegmentHeader {
             count: open.count.into(),
             owner: open.origin.socket.into(),
             first: open.first.into(),
             charge: (open.charge as u32).into(),
-            last_at: ((open.last_at - RUN_HEADER) as u32).into(),
+            last_at: ((open.last_at - SEGMENT_HEADER) as u32).into(),
             slot: open.origin.slot.into(),
             port: open.origin.port.into(),
             urgent: open.urgent.into(),
             report: open.origin.report.into(),
             spare: [0; 2],
         };
-        open.space.body()[..RUN_HEADER].copy_from_slice(header.as_bytes());
-        self.last_len = open.len - RUN_HEADER;
+        open.space.body()[..SEGMENT_HEADER].copy_from_slice(header.as_bytes());
+        self.last_len = open.len - SEGMENT_HEADER;
         self.head = open.space.finish(open.len);
     }
 
-    /// Finishes the headers of the run at a position, for the link that it is about to go to.
+    /// Finishes the headers of the segment at a position, for the link that it is about to go to.
     #[inline]
     pub fn stamp(&mut self, at: u32, stamp: Stamp) {
         assert!(!self.is_being_read());
         let Ok(Some(record)) = self.file.ring().peek(self.head, at) else { return };
-        // SAFETY: `&mut self` rules out every other reference into the committed runs.
-        let Ok((run, frames)) = RunHeader::mut_from_prefix(unsafe { record.bytes_mut() }) else {
+        // SAFETY: `&mut self` rules out every other reference into the committed segments.
+        let Ok((segment, frames)) = SegmentHeader::mut_from_prefix(unsafe { record.bytes_mut() })
+        else {
             return;
         };
         let mut offset = 0;
         while let Some(header) =
             frames.get_mut(offset..).filter(|_| stamp.stale).and_then(Header::peek_mut)
         {
-            stamp.refresh(header, run.report != 0);
+            stamp.refresh(header, segment.report != 0);
             offset += HEADER_LEN + header.len.get() as usize;
         }
-        if let Some(last) = frames.get_mut(run.last_at.get() as usize..).and_then(Header::peek_mut)
+        if let Some(last) =
+            frames.get_mut(segment.last_at.get() as usize..).and_then(Header::peek_mut)
         {
             stamp.finish(last);
         }
     }
 
-    /// Whether a run holds notices that only an rdsd understands.
+    /// Whether a segment holds notices that only an rdsd understands.
     #[inline]
-    pub fn is_notice(run: &Run<'_>) -> bool {
-        run.header.owner == 0 && Header::peek(run.frames).is_some_and(|h| h.has(flag::UNDELIVERED))
+    pub fn is_notice(segment: &Segment<'_>) -> bool {
+        segment.header.owner == 0
+            && Header::peek(segment.frames).is_some_and(|h| h.has(flag::UNDELIVERED))
     }
 
-    /// Frees the oldest run. The peer has everything up to the sequence `acknowledged`.
+    /// Frees the oldest segment. The peer has everything up to the sequence `acknowledged`.
     #[inline]
     pub fn release_first(&mut self, acknowledged: u64) {
-        if let Some(run) = self.run(self.tail) {
-            let dead = if run.origin().is_none() { run.frames.len() } else { 0 };
-            let (next, last) = (run.next, run.last());
+        if let Some(segment) = self.segment(self.tail) {
+            let dead = if segment.origin().is_none() { segment.frames.len() } else { 0 };
+            let (next, last) = (segment.next, segment.last());
             (self.tail, self.dead) = (next, self.dead.saturating_sub(dead));
-            self.loan.release(last, last <= acknowledged);
+            self.shared.release(last, last <= acknowledged);
         }
     }
 
-    /// Leaves a tombstone on the run at a position.
+    /// Leaves a tombstone on the segment at a position.
     pub fn cancel(&mut self, at: u32) {
-        self.dead += self.run(at).map_or(0, |run| run.frames.len());
+        self.dead += self.segment(at).map_or(0, |segment| segment.frames.len());
         self.cancelled.push(at);
     }
 
-    /// Whether tombstones behind a live run take more room than all the live runs.
+    /// Whether tombstones behind a live segment take more room than all the live segments.
     pub fn is_mostly_dead(&self) -> bool {
-        self.dead > MAX_RUN && 2 * self.dead > self.queued()
+        self.dead > MAX_SEGMENT && 2 * self.dead > self.queued()
     }
 
-    /// Copies the live runs to the end and frees everything before them. Nothing may be staged,
+    /// Copies the live segments to the end and frees everything before them. Nothing may be staged,
     /// and nobody may hold a position.
     pub fn compact(&mut self) {
-        self.write_off_loan();
-        if self.loan.is_lost() && self.move_out().is_none() {
+        self.abandon_shared_pages();
+        if self.shared.are_abandoned() && self.move_to_new_file().is_none() {
             return;
         }
         let (before, mut at) = (self.head, self.tail);
         while let Ok(Some(record)) = self.file.ring().peek(before, at) {
-            if self.run(at).is_some_and(|run| run.origin().is_some()) {
+            if self.segment(at).is_some_and(|segment| segment.origin().is_some()) {
                 let Some(mut space) = self.reserve(record.size()) else {
                     self.head = before;
                     return;
@@ -427,17 +428,23 @@ impl Log {
         (self.tail, self.dead) = (before.position(), 0);
     }
 
-    /// Adds what has changed to a commit. Call [`Log::staged`] afterwards.
+    /// Adds what has changed to a commit. Call `applied` afterwards.
     #[inline]
     pub fn stage<'a>(&'a self, durable: &Durable, transaction: &mut Transaction<'a>) {
-        let file = &*self.file;
+        let words = encode(durable);
+        let idle = (self.queued() == 0).then_some((self.head.0, words));
+        if idle.is_some() && idle == self.idle.get() {
+            return;
+        }
+        let (file, before) = (&*self.file, transaction.changes());
         transaction.set(file, &file.head, self.head.0);
         transaction.set(file, &file.tail, self.tail.into());
-        for (word, value) in file.durable.iter().zip(encode(durable)) {
+        for (word, value) in file.durable.iter().zip(words) {
             transaction.set(file, word, value);
         }
-        for run in self.cancelled.iter().filter_map(|&at| self.run(at)) {
-            let owner = file.offset_of(&run.header.owner);
+        self.idle.set(idle.filter(|_| transaction.changes() == before));
+        for segment in self.cancelled.iter().filter_map(|&at| self.segment(at)) {
+            let owner = file.offset_of(&segment.header.owner);
             if let Some(word) = file.word(owner) {
                 transaction.set(file, word, CANCELLED);
             }
@@ -446,7 +453,7 @@ impl Log {
 
     /// The commit is done.
     #[inline]
-    pub fn staged(&mut self) {
+    pub(crate) fn applied(&mut self) {
         self.cancelled.clear();
     }
 
@@ -455,13 +462,13 @@ impl Log {
         if self.queued() > 0 || self.file.size() == LogPage::IDLE_LEN || self.open.is_some() {
             return;
         }
-        if self.loan.is_lost() {
+        if self.shared.are_abandoned() {
             // Truncating would zero what it cuts from a huge page.
-            self.move_out();
+            self.move_to_new_file();
         } else {
             self.return_to_smallest_ring();
             self.file.shrink_ring();
-            self.file.lent.store(0, Relaxed);
+            self.file.shared.store(0, Relaxed);
         }
         self.cancelled = Vec::new();
     }
@@ -474,5 +481,30 @@ impl Log {
     /// The producer's cursor.
     pub fn head(&self) -> Head {
         self.head
+    }
+}
+
+impl SendLog for Log {
+    #[inline]
+    fn oldest(&self) -> u32 {
+        self.tail
+    }
+
+    #[inline]
+    fn view(&self, at: u32) -> Option<SegmentView<'_>> {
+        let segment = self.segment(at)?;
+        let content = match segment.origin() {
+            None => Content::Cancelled,
+            Some(_) if Self::is_notice(&segment) => Content::Notices,
+            Some(_) => Content::Messages,
+        };
+        let Segment { frames, next, .. } = segment;
+        let (first, last, urgent) = (segment.first(), segment.last(), segment.is_urgent());
+        Some(SegmentView { frames, first, last, next, content, urgent })
+    }
+
+    #[inline]
+    fn apply_stamp(&mut self, at: u32, stamp: Stamp) {
+        self.stamp(at, stamp);
     }
 }

@@ -1,0 +1,48 @@
+//! An application with one socket on the engine.
+
+use std::fs::File;
+use std::io::IoSlice;
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+
+use rds_ipc::{Blocking, Endpoint, Received};
+use rdsd::engine::{Credentials, Engine, SocketNumber};
+
+pub struct Application {
+    pub number: SocketNumber,
+    pub descriptor: OwnedFd,
+    pub endpoint: Endpoint,
+    pub file: File,
+    /// Once it has damaged its own memory, the library is of no more use to it.
+    pub rogue: bool,
+}
+
+impl Application {
+    pub fn open(engine: &mut Engine, uid: u32, address: Option<SocketAddr>) -> Option<Self> {
+        let opened = engine.open_socket(Credentials { uid, pid: 0 }).ok()?;
+        let endpoint = Endpoint::from_new_files(&opened.files, None).expect("the files are new");
+        let _ = address.map(|address| engine.bind(opened.number, address, None));
+        let [file, ..] = opened.files;
+        let (number, descriptor) = (opened.number, opened.descriptor);
+        Some(Self { number, descriptor, endpoint, file: file.into(), rogue: false })
+    }
+
+    pub fn send(&self, to: Option<SocketAddr>, payload: &[u8]) -> bool {
+        self.endpoint.send(&self.descriptor, to, &[IoSlice::new(payload)], Blocking::No).is_ok()
+    }
+
+    /// The next message, after whatever notices come before it.
+    pub fn receive(&self) -> Option<(SocketAddr, Vec<u8>)> {
+        let copy = |item: Received<'_>| match item {
+            Received::Message(message) => Some((message.source(), message.payload.to_vec())),
+            _ => None,
+        };
+        let next = || self.endpoint.receive(&self.descriptor, Blocking::No, false, copy).ok();
+        std::iter::from_fn(next).flatten().next()
+    }
+
+    /// Keeps the socket open, and never touches its files again.
+    pub fn into_descriptor(self) -> OwnedFd {
+        self.descriptor
+    }
+}

@@ -1,0 +1,25 @@
+//! Time, as the engine sees it. The runtime passes in the host's, and the simulator its own.
+
+use std::time::{Duration, SystemTime};
+
+use rds_proto::Time;
+
+pub(crate) trait Clock {
+    /// The monotonic time that timers run on.
+    fn now(&self) -> Time;
+
+    /// A monotonic time that every daemon of this boot shares, so that it can be stored.
+    fn uptime(&self) -> Duration;
+
+    /// The date.
+    fn wall(&self) -> SystemTime;
+
+    /// Names this boot of the host. Zero if that is unknown.
+    fn boot_id(&self) -> u128;
+
+    /// Blocks. Only for start-up, before anything is served.
+    fn sleep(&self, time: Duration);
+
+    /// Moves [`now`](Self::now) on without waiting.
+    fn skip(&self, time: Duration);
+}

@@ -1,0 +1,124 @@
+//! Totals since the daemon started. The names are part of `rds-info --json`, and at most 31 bytes
+//! long so that they fit Linux's `RDS_INFO_COUNTERS`.
+
+macro_rules! counters {
+    ($($(#[doc = $doc:literal])* $name:ident,)*) => {
+        #[derive(Debug, Default)]
+        pub(crate) struct Counters {
+            $($(#[doc = $doc])* pub(crate) $name: u64,)*
+        }
+
+        impl Counters {
+            pub(crate) fn all(&self) -> impl Iterator<Item = (&'static str, u64)> {
+                [$((stringify!($name), self.$name)),*].into_iter()
+            }
+        }
+    };
+}
+
+counters! {
+    /// Messages taken from sockets.
+    send_messages,
+    /// Their payload.
+    send_bytes,
+    /// Messages that were sorted by destination on their way from a socket.
+    send_sorted,
+    /// Messages that peers have acknowledged.
+    send_acknowledged,
+    /// Messages written again after a drop.
+    send_retransmitted,
+    /// Messages that their sender cancelled.
+    send_cancelled,
+    /// Messages of closed sockets that were still queued when the linger time ran out.
+    send_drop_linger,
+    /// Messages for a peer that is not allowed, or from an address that is not served.
+    send_drop_unreachable,
+    /// Messages that a peer reported as having found no socket.
+    send_undelivered,
+    /// Times that a socket's messages had to wait for memory, state space or a connection.
+    send_stalls,
+    /// Messages given to sockets.
+    recv_messages,
+    /// Their payload.
+    recv_bytes,
+    /// Messages that direct placement read from a link straight into a receive ring.
+    recv_landed,
+    /// Pings answered.
+    recv_ping,
+    /// Retransmissions that had arrived before.
+    recv_duplicates,
+    /// Messages for a port with no socket.
+    recv_drop_no_sock,
+    /// Messages that a socket had not read when it closed.
+    recv_drop_unread,
+    /// Messages from a kernel's dying link, and answers, for which there was no state space.
+    recv_drop_no_room,
+    /// Times that a connection was paused because a port was filled to its hard cap.
+    recv_pauses,
+    /// Times that a local port became congested.
+    cong_ports_marked,
+    /// Congestion maps sent.
+    cong_update_queued,
+    /// Congestion maps received.
+    cong_update_received,
+    /// Times that a connection came up.
+    conn_up,
+    /// Times that one dropped.
+    conn_reset,
+    /// Attempts that failed.
+    conn_attempts_failed,
+    /// Incoming links turned away by `peers.allow` or a limit.
+    conn_refused,
+    /// Reads from links that returned bytes.
+    link_reads,
+    /// Those of them that brought 16 KiB or more.
+    link_long_reads,
+    /// Writes to links.
+    link_writes,
+    /// Those of them that were zero-copy sends.
+    link_loans,
+    /// Sockets made.
+    sockets_opened,
+    /// Sockets taken over from an earlier daemon.
+    sockets_recovered,
+    /// Sockets whose client damaged its shared memory.
+    sockets_cut_off,
+    /// Requests refused by a limit, or for want of descriptors or state space.
+    limit_refusals,
+    /// Files of an earlier daemon that could not be used.
+    state_set_aside,
+    /// Times that the daemon went to sleep.
+    sleeps,
+}
+
+impl Counters {
+    #[inline]
+    pub(crate) fn count_sent(&mut self, messages: u64, bytes: u64) {
+        self.send_messages += messages;
+        self.send_bytes += bytes;
+    }
+
+    #[inline]
+    pub(crate) fn count_received(&mut self, messages: u64, bytes: u64) {
+        self.recv_messages += messages;
+        self.recv_bytes += bytes;
+    }
+
+    /// Bytes of frames that sockets have sent and received.
+    #[inline]
+    pub(crate) fn volume(&self) -> u64 {
+        let headers =
+            (self.send_messages + self.recv_messages) * rds_proto::wire::HEADER_LEN as u64;
+        headers + self.send_bytes + self.recv_bytes
+    }
+
+    /// Changes whenever a message moves.
+    #[inline]
+    pub(crate) fn movements(&self) -> u64 {
+        self.send_messages
+            + self.recv_messages
+            + self.recv_ping
+            + self.send_acknowledged
+            + self.link_long_reads
+    }
+}

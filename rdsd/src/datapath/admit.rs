@@ -1,0 +1,243 @@
+//! From a socket's send ring into the logs of its connections.
+//!
+//! The client can change its ring at any moment, so each length is read once and checked.
+
+use std::net::SocketAddr;
+
+use rds_ipc::shm::record::Outgoing;
+use rds_ipc::shm::{self, ClientPage, Head, QueueFile, QueuePage, Record};
+use rds_proto::wire::{HEADER_LEN, Header, MAX_PAYLOAD};
+use zerocopy::IntoBytes;
+
+use super::Context;
+use crate::counters::Counters;
+use crate::peers::Peers;
+use crate::sockets::{DAMAGED, Fault, OUTGOING_PREFIX, Route, Sockets, read_prefix};
+use crate::state::{Added, FastPath, Origin, Txn};
+use crate::table::{ConnId, SocketId};
+
+/// Bytes of frames that a socket may add to each connection in one turn: one packet, as TCP hands
+/// them to a device. Where TCP paces its packets, a longer write would arm a timer for each. This
+/// way, copying the next packet fills the gap instead.
+const BUDGET: usize = 48 << 10;
+
+/// One turn's work on a socket's ring.
+#[derive(Debug)]
+pub(crate) struct Drain {
+    pub(crate) socket: SocketId,
+    pub(crate) source: SocketAddr,
+    /// The end of the records that it may take.
+    pub(crate) head: Head,
+    /// The socket is over a limit, and may add nothing to logs.
+    pub(crate) over_limit: bool,
+    /// It has found the socket to be streaming to some address.
+    pub(crate) streaming: bool,
+    /// It is for a cancel or the end of a linger: there is no budget, and the caller is asked
+    /// whether to keep each message.
+    screened: bool,
+    /// The position of the message that the caller has just routed.
+    routed: Option<u32>,
+    /// Bytes of frames that it has added or skipped.
+    frames: usize,
+}
+
+/// Why [`copy`] stopped.
+#[derive(Debug)]
+pub(crate) enum Stop {
+    /// The ring is empty, or the budget or the journal is used up.
+    Done,
+    /// Call [`route`] or [`skip`] for this message, and then [`copy`] again.
+    Ask(Unrouted),
+    /// The next message must wait.
+    NoRoom,
+    Fault(Fault),
+}
+
+/// The next message of a ring.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Unrouted {
+    slot: u16,
+    address: u128,
+    port: u16,
+    len: usize,
+    next: u32,
+}
+
+impl Unrouted {
+    pub(crate) fn destination(&self) -> SocketAddr {
+        SocketAddr::new(shm::address::from_bytes(self.address.to_ne_bytes()), self.port)
+    }
+}
+
+/// Starts a drain, unless the ring is empty. A `screened` one takes all that is there, and asks
+/// about each message.
+#[inline]
+pub(crate) fn begin(
+    sockets: &Sockets,
+    cx: &Context,
+    id: SocketId,
+    screened: bool,
+) -> Result<Option<Drain>, Fault> {
+    let socket = &sockets[id];
+    if !socket.has_unsent() {
+        return if socket.client.is_intact() { Ok(None) } else { Err(DAMAGED) };
+    }
+    let source = socket.address.ok_or("it sent before it was bound")?;
+    // The client enforces the exact limit. This one only bounds what a client that lies can gain.
+    let limit = shm::total_send_limit(cx.config.limits.max_buffer.into()) + 2 * MAX_PAYLOAD as u64;
+    let outstanding = socket.send.outstanding();
+    // A socket with nothing outstanding can always send, so its user's other sockets cannot stop it
+    // for good.
+    let over_limit =
+        outstanding > limit || (outstanding > 0 && sockets.users.is_over_memory(socket.uid));
+    Ok(Some(Drain {
+        socket: id,
+        source,
+        head: socket.send_head(),
+        over_limit,
+        streaming: false,
+        screened,
+        routed: None,
+        frames: 0,
+    }))
+}
+
+/// Stages messages in the order of the ring, for as long as their connections are known.
+#[inline]
+pub(crate) fn copy(
+    sockets: &mut Sockets,
+    peers: &mut Peers,
+    txn: &mut Txn,
+    counters: &mut Counters,
+    drain: &mut Drain,
+) -> Stop {
+    let Drain { source, head, screened, over_limit, .. } = *drain;
+    let (socket, routed) = (sockets.edit(drain.socket, txn), drain.routed.take());
+    let (ring, report, urgent_at) =
+        (socket.client.ring(), socket.wants_reports(), socket.urgent_at());
+    socket.send.pass += 1;
+    let (pass, mut previous) = (socket.send.pass, None);
+    loop {
+        let record = match ring.peek(head, socket.send.tail) {
+            Ok(Some(record)) => record,
+            Ok(None) => return Stop::Done,
+            Err(corrupt) => return Stop::Fault(corrupt.0),
+        };
+        let Some((prefix, len)) = read_prefix(&record) else {
+            return Stop::Fault("a message's size is out of range");
+        };
+        let frames = drain.frames + HEADER_LEN + len;
+        let budget = BUDGET * txn.conns().len().max(1);
+        if (frames > budget || txn.is_full()) && drain.frames > 0 && !screened {
+            return Stop::Done;
+        }
+        let (slot, port) = (prefix.slot.get(), prefix.port.get());
+        let Some(destination) = socket.client.destinations.get(usize::from(slot)) else {
+            return Stop::Fault("a message's destination is out of range");
+        };
+        let just_routed = routed == Some(socket.send.tail);
+        let Some(entry) = socket.send.open_slot(socket.page, slot) else { return Stop::NoRoom };
+        // The slot's address is compared once in a pass. It cannot change while the slot has
+        // messages, and it shares a cache line with a word that every send writes.
+        let is_current =
+            |route: &Route| entry.checked_in == pass || route.address == destination.address.bits();
+        let route = entry.route.filter(|route| just_routed || !screened && is_current(route));
+        let Some(Route { conn, .. }) = route.filter(|route| peers.contains(route.conn)) else {
+            let address = destination.address.bits();
+            return Stop::Ask(Unrouted { slot, address, port, len, next: record.next });
+        };
+        entry.checked_in = pass;
+        let outstanding = entry.outstanding;
+
+        let conn = peers.edit(conn, txn);
+        let mut header = conn.protocol.next_header(source.port(), report);
+        (header.destination, header.len) = (port.into(), (len as u32).into());
+        let origin = Origin { socket: socket.number, slot, port, report };
+        let Some(payload) = (!over_limit).then(|| conn.log.append(origin, &header)).flatten()
+        else {
+            return Stop::NoRoom;
+        };
+        record.copy_to(OUTGOING_PREFIX, payload);
+        if !socket.client.is_intact() {
+            // The file was truncated during the copy, which is now partly zeros.
+            conn.log.retract(len);
+            return Stop::Fault(DAMAGED);
+        }
+        let (mut added, mut next) = (Added::one(len), record.next);
+        if !screened && previous.replace((slot, port)) == Some((slot, port)) {
+            let (records, room) = (ring.adjacent(head, next), budget.saturating_sub(frames));
+            let more = conn.log.extend(room, |fast_path| {
+                let end = copy_alike(records, prefix, header, fast_path);
+                end.filter(|_| socket.client.is_intact()).inspect(|&end| next = end).is_some()
+            });
+            added = added + more;
+        }
+        if outstanding + added.charge >= urgent_at {
+            conn.log.mark_urgent();
+        }
+        conn.protocol.take_sequences(added.count);
+        conn.traffic.sent.add(added.count, added.bytes);
+        counters.count_sent(added.count, added.bytes);
+        drain.streaming |= socket.send.charge(slot, added);
+        drain.frames += (added.bytes + added.count * HEADER_LEN as u64) as usize;
+        socket.send.tail = next;
+    }
+}
+
+/// The fast path: copies records for as long as they have this prefix, and returns the position
+/// after the last. They follow the message with this header.
+#[inline(never)]
+fn copy_alike<'a>(
+    records: impl Iterator<Item = Record<'a>>,
+    prefix: Outgoing,
+    mut header: Header,
+    fast_path: &mut FastPath<'_>,
+) -> Option<u32> {
+    let mut end = None;
+    for record in records {
+        let same = |(next, _): &(Outgoing, usize)| next.as_bytes() == prefix.as_bytes();
+        let Some((_, len)) = read_prefix(&record).filter(same) else { break };
+        (header.sequence, header.len) = (header.sequence + 1, (len as u32).into());
+        let Some(payload) = fast_path.push(&header) else { break };
+        record.copy_to(OUTGOING_PREFIX, payload);
+        end = Some(record.next);
+    }
+    end
+}
+
+/// Answers [`Stop::Ask`]: the message, and later ones to its address, go to this connection.
+pub(crate) fn route(
+    sockets: &mut Sockets,
+    txn: &mut Txn,
+    drain: &mut Drain,
+    message: Unrouted,
+    conn: ConnId,
+) {
+    let send = sockets.edit(drain.socket, txn).send;
+    send.slots[usize::from(message.slot)].route = Some(Route { address: message.address, conn });
+    drain.routed = Some(send.tail);
+}
+
+/// Answers [`Stop::Ask`]: the message is discarded, and its sender gets the credit back.
+pub(crate) fn skip(
+    sockets: &mut Sockets,
+    txn: &mut Txn,
+    cx: &Context,
+    drain: &mut Drain,
+    message: Unrouted,
+) {
+    let (send, added) = (sockets.edit(drain.socket, txn).send, Added::one(message.len));
+    send.tail = message.next;
+    send.charge(message.slot, added);
+    drain.frames += HEADER_LEN + message.len;
+    sockets.credit(drain.socket, txn, message.slot, added.charge, cx.now);
+}
+
+/// Ends a drain. Returns whether it has emptied the ring.
+#[inline]
+pub(crate) fn finish(sockets: &mut Sockets, txn: &mut Txn, drain: &Drain) -> bool {
+    let send = sockets.edit(drain.socket, txn).send;
+    // Only a ring that cannot grow refuses for want of space.
+    send.made_room |= drain.head.order() >= ClientPage::MAX_ORDER;
+    drain.head.queued(send.tail) == 0
+}

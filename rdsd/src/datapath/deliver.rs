@@ -1,0 +1,169 @@
+//! Into a socket's receive ring, from a link or from a same-host log.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::atomic::Ordering::Relaxed;
+
+use rds_ipc::shm::record::Incoming;
+use rds_proto::ConnKey;
+use rds_proto::connection::{Connection, Undelivered};
+use rds_proto::wire::{HEADER_LEN, Header, PING_PORT};
+
+use super::Context;
+use super::heuristics::placement;
+use crate::counters::Counters;
+use crate::links::Links;
+use crate::sockets::{Sockets, Target, incoming};
+use crate::state::Txn;
+use crate::table::SocketId;
+
+/// What a batch of messages from one connection has in common.
+#[derive(Debug)]
+pub(crate) struct Arrival {
+    local: IpAddr,
+    prefix: Incoming,
+    /// The messages cannot wait, so they pass the hard cap, and are dropped if even that fails.
+    last_chance: bool,
+    /// The port that the last message went to, and its socket.
+    target: Option<(u16, Target)>,
+}
+
+impl Arrival {
+    #[inline]
+    pub(crate) fn new(key: ConnKey, last_chance: bool, cx: &Context) -> Self {
+        let prefix = incoming(Incoming::MESSAGE, (key.remote, 0).into(), cx.clock.wall());
+        Self { local: key.local, prefix, last_chance, target: None }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Delivery {
+    Done,
+    NoSocket,
+    /// The message must be presented again later.
+    NoRoom,
+}
+
+/// Stages one message from the port `source` for the socket at `port`.
+#[inline(always)]
+pub(crate) fn message(
+    sockets: &mut Sockets,
+    links: &mut Links,
+    txn: &mut Txn,
+    cx: &mut Context,
+    arrival: &mut Arrival,
+    (source, port): (u16, u16),
+    payload: &[u8],
+) -> Delivery {
+    if arrival.target.is_none_or(|(last, _)| last != port) {
+        let target = sockets.target((arrival.local, port).into());
+        target.inspect(|target| placement::evict(sockets, links, target.socket));
+        arrival.target = target.map(|target| (port, target));
+    }
+    let Some((_, target)) = arrival.target else {
+        cx.counters.recv_drop_no_sock += u64::from(source != PING_PORT);
+        return Delivery::NoSocket;
+    };
+    // Storing only on a change avoids a store-forwarding stall when the prefix is copied.
+    if arrival.prefix.port != source {
+        arrival.prefix.port = source.into();
+    }
+    let socket = sockets.edit(target.socket, txn);
+    let capped = socket.receive.is_capped(target) && !arrival.last_chance;
+    if capped || !socket.receive.push(socket.page, target.tail, &arrival.prefix, payload) {
+        return no_room(sockets, cx, arrival, target.socket);
+    }
+    cx.counters.count_received(1, payload.len() as u64);
+    Delivery::Done
+}
+
+#[cold]
+fn no_room(
+    sockets: &mut Sockets,
+    cx: &mut Context,
+    arrival: &mut Arrival,
+    id: SocketId,
+) -> Delivery {
+    arrival.target = None;
+    if arrival.last_chance {
+        cx.counters.recv_drop_no_room += 1;
+        return Delivery::Done;
+    }
+    sockets.await_reader(id, cx.now);
+    Delivery::NoRoom
+}
+
+/// What [`alike`] has delivered.
+#[derive(Debug)]
+pub(crate) struct Alike<'a> {
+    /// The last header, which is the one given if there was none.
+    pub(crate) last: &'a Header,
+    pub(crate) messages: u64,
+    pub(crate) bytes: u64,
+}
+
+/// The fast path: takes the frames that continue `last`, which was just delivered, off the front
+/// of `bytes` and stages them. Whatever is unusual is left to the caller.
+#[inline(never)]
+pub(crate) fn alike<'a>(
+    sockets: &mut Sockets,
+    txn: &mut Txn,
+    counters: &mut Counters,
+    arrival: &Arrival,
+    mut last: &'a Header,
+    bytes: &mut &'a [u8],
+) -> Alike<'a> {
+    let Some((_, target)) = arrival.target.filter(|&(port, _)| last.destination == port) else {
+        return Alike { last, messages: 0, bytes: 0 };
+    };
+    let (socket, mut rest, mut messages) = (sockets.edit(target.socket, txn), *bytes, 0);
+    while let Some(header) = Header::peek(rest)
+        && Connection::continues(last, header)
+        && let Ok(len) = header.check()
+        && let Some((payload, after)) = rest[HEADER_LEN..].split_at_checked(len)
+        && !socket.receive.is_capped(target)
+        && socket.receive.push(socket.page, target.tail, &arrival.prefix, payload)
+    {
+        (last, rest, messages) = (header, after, messages + 1);
+    }
+    let payload = (bytes.len() - rest.len()) as u64 - messages * HEADER_LEN as u64;
+    counters.count_received(messages, payload);
+    *bytes = rest;
+    Alike { last, messages, bytes: payload }
+}
+
+/// A message from this host has found no socket.
+pub(crate) fn undelivered(
+    sockets: &mut Sockets,
+    links: &mut Links,
+    txn: &mut Txn,
+    cx: &mut Context,
+    message: Undelivered,
+) {
+    cx.counters.send_undelivered += 1;
+    if let Some(id) = sockets.bound_to(message.sender) {
+        notice(sockets, links, txn, cx, id, message.to);
+    }
+}
+
+/// Tells a socket, if it wants to know, that a message to `to` was not delivered.
+pub(crate) fn notice(
+    sockets: &mut Sockets,
+    links: &mut Links,
+    txn: &mut Txn,
+    cx: &mut Context,
+    id: SocketId,
+    to: SocketAddr,
+) {
+    placement::evict(sockets, links, id);
+    if !sockets[id].is_open() || sockets[id].client.report_undelivered.load(Relaxed) == 0 {
+        return;
+    }
+    let (target, prefix) =
+        (sockets.target_of(id), incoming(Incoming::UNDELIVERED, to, cx.clock.wall()));
+    let socket = sockets.edit(id, txn);
+    if socket.receive.is_capped(target)
+        || !socket.receive.push(socket.page, target.tail, &prefix, &[])
+    {
+        cx.counters.recv_drop_no_room += 1;
+    }
+}

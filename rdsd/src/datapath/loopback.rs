@@ -1,0 +1,89 @@
+//! A connection between two addresses of this daemon: its log is delivered directly, and delivering
+//! a message is also its acknowledgement.
+
+use rds_proto::connection::Undelivered;
+use rds_proto::wire::{HEADER_LEN, Header, PING_PORT};
+
+use super::deliver::{self, Arrival, Delivery};
+use super::{Context, Tables, backpressure};
+use crate::links::Links;
+use crate::peers::ConnEdit;
+use crate::sockets::Sockets;
+use crate::state::Txn;
+use crate::table::ConnId;
+
+/// Bytes that one connection moves in one turn.
+const BUDGET: usize = 512 << 10;
+
+/// Stages the delivery of some of the log, and leaves the connection pending if there is more.
+pub(crate) fn deliver_log(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: ConnId) {
+    let Tables { sockets, peers, links } = tables;
+    if peers.paused.ids.contains(id) || peers[id].log().queued() == 0 {
+        return;
+    }
+    let conn = peers.edit(id, txn);
+    match deliver_segments(sockets, links, txn, cx, conn) {
+        Left::Nothing => {}
+        Left::OverBudget => _ = peers.pending.add(id),
+        Left::WithoutRoom => backpressure::pause(peers, cx, id),
+    }
+}
+
+/// What is still in the log.
+enum Left {
+    Nothing,
+    OverBudget,
+    WithoutRoom,
+}
+
+fn deliver_segments(
+    sockets: &mut Sockets,
+    links: &mut Links,
+    txn: &mut Txn,
+    cx: &mut Context,
+    conn: ConnEdit<'_>,
+) -> Left {
+    let key = conn.protocol.key();
+    let (mut forward, mut back) = (Arrival::new(key.reversed(), false, cx), None);
+    let (mut at, mut moved) = (conn.log.start(), 0);
+    while let Some(segment) = conn.log.segment(at) {
+        if moved > BUDGET || txn.is_full() {
+            return Left::OverBudget;
+        }
+        at = segment.next;
+        let Some(origin) = segment.origin() else { continue };
+        let mut rest = segment.frames;
+        while let Some(mut header) = Header::peek(rest)
+            && let Some((payload, after)) =
+                rest[HEADER_LEN..].split_at_checked(header.len.get() as usize)
+        {
+            rest = after;
+            let (source, port) = (header.source.get(), header.destination.get());
+            // After a pause or a restart, the start of a segment may have been delivered already.
+            if header.sequence.get() >= conn.protocol.durable().next_rx {
+                let delivery = if port == PING_PORT {
+                    let back = back.get_or_insert_with(|| Arrival::new(key, false, cx));
+                    deliver::message(sockets, links, txn, cx, back, (PING_PORT, source), &[])
+                } else {
+                    deliver::message(sockets, links, txn, cx, &mut forward, (source, port), payload)
+                };
+                match delivery {
+                    Delivery::NoRoom => return Left::WithoutRoom,
+                    _ if port == PING_PORT => cx.counters.recv_ping += 1,
+                    Delivery::NoSocket if origin.report => {
+                        let (sender, to) = ((key.local, source).into(), (key.remote, port).into());
+                        deliver::undelivered(sockets, links, txn, cx, Undelivered { sender, to });
+                    }
+                    Delivery::NoSocket | Delivery::Done => {}
+                }
+                let alike =
+                    deliver::alike(sockets, txn, &mut cx.counters, &forward, header, &mut rest);
+                conn.traffic.received.add(1 + alike.messages, payload.len() as u64 + alike.bytes);
+                header = alike.last;
+            }
+            conn.protocol.handle_looped(header.sequence.get());
+        }
+        moved += segment.frames.len();
+    }
+    Left::Nothing
+}

@@ -1,0 +1,58 @@
+//! The stages that a message goes through.
+//!
+//! ```text
+//! send ring --admit--> log --transmit--> link ... link --receive--> deliver --> receive ring
+//!                       |  \------------- loopback ------------------/
+//!                       \--release--> credit for the sender
+//! ```
+//!
+//! Each stage is a function of the tables that it needs. A stage stages its changes in the
+//! [`Txn`](crate::state::Txn) and never commits; the engine calls [`commit`] between stages.
+
+pub(crate) mod admit;
+pub(crate) mod backpressure;
+mod commit;
+pub(crate) mod deliver;
+pub(crate) mod heuristics;
+pub(crate) mod loopback;
+pub(crate) mod receive;
+pub(crate) mod release;
+pub(crate) mod transmit;
+
+pub(crate) use commit::{commit, commit_if_full};
+use heuristics::Heuristics;
+use rds_proto::Time;
+
+use crate::clock::Clock;
+use crate::config::Config;
+use crate::counters::Counters;
+use crate::events::Hub;
+use crate::links::Links;
+use crate::peers::Peers;
+use crate::sockets::Sockets;
+use crate::state::Folder;
+use crate::throttle::Throttle;
+
+/// The three tables, for the functions that need them all.
+pub(crate) struct Tables {
+    pub(crate) sockets: Sockets,
+    pub(crate) peers: Peers,
+    pub(crate) links: Links,
+}
+
+/// What every stage may use besides its tables: the time, the settings, and ways to report.
+pub(crate) struct Context {
+    /// When the present turn or request began.
+    pub(crate) now: Time,
+    pub(crate) clock: Box<dyn Clock>,
+    pub(crate) random: fastrand::Rng,
+    pub(crate) config: Config,
+    pub(crate) folder: Folder,
+    pub(crate) heuristics: Heuristics,
+    pub(crate) counters: Counters,
+    pub(crate) hub: Hub,
+    /// For log lines that belong to no connection.
+    pub(crate) throttle: Throttle,
+    /// The daemon is closing its links in order to exit.
+    pub(crate) stopping: bool,
+}

@@ -1,0 +1,210 @@
+//! From a link's bytes to frames, and from each frame to whatever it is for.
+
+use rds_proto::Failure;
+use rds_proto::connection::Verdict;
+use rds_proto::wire::{HEADER_LEN, Header};
+
+use super::deliver::{self, Arrival, Delivery};
+use super::heuristics::placement;
+use super::{Context, Tables, backpressure};
+use crate::links::Link;
+use crate::state::Txn;
+use crate::table::{ConnId, LinkKey};
+
+/// A read of this many bytes is part of a stream rather than of a conversation.
+const LONG_READ: usize = 16 << 10;
+
+/// How a call of [`read`] ended.
+#[derive(Debug)]
+pub(crate) enum Progress {
+    /// Everything that had arrived is dealt with.
+    Drained,
+    /// There may be more.
+    More,
+    /// The connection has actions to be carried out first.
+    Deferred,
+    /// A socket has no room.
+    Paused,
+    /// The connection wants nothing more from this link.
+    Abandoned,
+    Failed(Failure),
+}
+
+/// Deals with the frames that are waiting, and then with one read.
+///
+/// `last_chance` says that the link is about to be closed and its peer will not send again, so
+/// hard caps give way.
+pub(crate) fn read(
+    tables: &mut Tables,
+    txn: &mut Txn,
+    cx: &mut Context,
+    key: LinkKey,
+    last_chance: bool,
+) -> Progress {
+    let Link { id, conn, .. } = tables.links[key];
+    let (used, stop) = take_frames(tables, txn, cx, key, last_chance);
+    if used > 0 {
+        tables.peers.edit(conn, txn).protocol.handle_activity(id, used, cx.now);
+    }
+    let progress = stop.unwrap_or_else(|| {
+        read_once(tables, txn, cx, key, last_chance).unwrap_or_else(Progress::Failed)
+    });
+    let (inbox, pool) = tables.links.inbox(key);
+    inbox.return_buffer(pool);
+    progress
+}
+
+#[inline]
+fn read_once(
+    tables: &mut Tables,
+    txn: &mut Txn,
+    cx: &mut Context,
+    key: LinkKey,
+    last_chance: bool,
+) -> Result<Progress, Failure> {
+    let Tables { sockets, peers, links } = tables;
+    let placing = if last_chance {
+        links[key].placing_in.inspect(|&socket| placement::evict(sockets, links, socket));
+        None
+    } else {
+        cx.heuristics.placement.begin(sockets, peers, links, key, cx.now)
+    };
+    let (count, more, stop) = match placing {
+        Some(socket) => {
+            let placed = placement::read(tables, txn, cx, socket)?;
+            (placed.count, placed.more, None)
+        }
+        None => match links.fill_inbox(key)? {
+            (0, _) => (0, false, None),
+            (count, asked) => {
+                let (_, stop) = take_frames(tables, txn, cx, key, last_chance);
+                (count, count == asked || last_chance, stop)
+            }
+        },
+    };
+    if count > 0 {
+        let (link, long) = (&tables.links[key], count >= LONG_READ);
+        cx.counters.link_reads += 1;
+        cx.counters.link_long_reads += u64::from(long);
+        cx.heuristics.busy_poll.note_read(key, link.capabilities.busy_poll && !long);
+        tables.peers.edit(link.conn, txn).protocol.handle_activity(link.id, count, cx.now);
+    }
+    Ok(stop.unwrap_or(if more { Progress::More } else { Progress::Drained }))
+}
+
+/// Deals with the whole frames in a link's inbox. Returns how many bytes that was, and why it
+/// stopped early if it did.
+#[inline]
+fn take_frames(
+    tables: &mut Tables,
+    txn: &mut Txn,
+    cx: &mut Context,
+    key: LinkKey,
+    last_chance: bool,
+) -> (usize, Option<Progress>) {
+    if tables.links[key].inbox.bytes().is_empty() {
+        return (0, None);
+    }
+    // Delivery may add to the inbox of another link, so this one is taken out of the table.
+    let mut inbox = std::mem::take(&mut tables.links[key].inbox);
+    let mut rest = inbox.bytes();
+    let stop = dispatch(tables, txn, cx, key, &mut rest, last_chance);
+    let used = inbox.bytes().len() - rest.len();
+    inbox.consume(used);
+    tables.links[key].inbox = inbox;
+    if used > 0 {
+        tables.links.finish_handshake(key);
+    }
+    (used, stop)
+}
+
+/// Takes frames off the front of `bytes`, and does with each what the connection says.
+#[inline]
+fn dispatch(
+    tables: &mut Tables,
+    txn: &mut Txn,
+    cx: &mut Context,
+    key: LinkKey,
+    bytes: &mut &[u8],
+    last_chance: bool,
+) -> Option<Progress> {
+    let Link { kind, id: link, conn: id, .. } = tables.links[key];
+    let mut arrival = None;
+    loop {
+        let header = Header::peek(bytes)?;
+        let len = match header.check() {
+            Ok(len) => len,
+            Err(error) => {
+                let detail = format_args!("{error} ({header:?})");
+                return Some(Progress::Failed(kind.bad_header_reason().with(detail)));
+            }
+        };
+        let (payload, mut rest) = bytes[HEADER_LEN..].split_at_checked(len)?;
+        let mut conn = tables.peers.edit(id, txn);
+        match conn.protocol.handle_frame(link, header, cx.now) {
+            Verdict::Deliver => {
+                let key = conn.protocol.key();
+                let arrival = arrival.get_or_insert_with(|| Arrival::new(key, last_chance, cx));
+                if !take_message(tables, txn, cx, id, arrival, header, payload) {
+                    return Some(Progress::Paused);
+                }
+                let Tables { sockets, peers, .. } = tables;
+                let alike =
+                    deliver::alike(sockets, txn, &mut cx.counters, arrival, header, &mut rest);
+                let conn = peers.edit(id, txn);
+                conn.traffic.received.add(alike.messages, alike.bytes);
+                conn.protocol.handle_consumed(link, alike.last);
+            }
+            Verdict::Answer => {
+                cx.counters.recv_ping += 1;
+                let pong = conn.protocol.answer(header);
+                cx.counters.recv_drop_no_room += u64::from(!conn.append_answer(pong));
+                conn.protocol.handle_consumed(link, header);
+            }
+            Verdict::Map => {
+                cx.counters.cong_update_received += 1;
+                let remote = conn.protocol.key().remote;
+                backpressure::take_map(&mut tables.sockets, cx, remote, payload);
+            }
+            Verdict::Duplicate => cx.counters.recv_duplicates += 1,
+            Verdict::Done => {}
+            Verdict::Defer => return Some(Progress::Deferred),
+            Verdict::Abandon => return Some(Progress::Abandoned),
+        }
+        *bytes = rest;
+        if txn.is_full() {
+            return Some(Progress::More);
+        }
+    }
+}
+
+/// Delivers a message or a notice. `false` if it must wait for room.
+#[inline]
+fn take_message(
+    tables: &mut Tables,
+    txn: &mut Txn,
+    cx: &mut Context,
+    id: ConnId,
+    arrival: &mut Arrival,
+    header: &Header,
+    payload: &[u8],
+) -> bool {
+    let Tables { sockets, peers, links } = tables;
+    if let Some(notice) = peers[id].protocol().read_notice(header) {
+        deliver::undelivered(sockets, links, txn, cx, notice);
+        return true;
+    }
+    let ports = (header.source.get(), header.destination.get());
+    match deliver::message(sockets, links, txn, cx, arrival, ports, payload) {
+        Delivery::NoRoom => return false,
+        Delivery::NoSocket => {
+            if let Some(notice) = peers[id].protocol().notice_for(header) {
+                let appended = peers.edit(id, txn).append_answer(notice);
+                cx.counters.recv_drop_no_room += u64::from(!appended);
+            }
+        }
+        Delivery::Done => {}
+    }
+    peers[id].traffic.received.add(1, payload.len() as u64);
+    true
+}

@@ -1,0 +1,187 @@
+//! What the control socket, the configuration and bonding ask of the engine.
+
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use rds_ipc::control::{EventKind, GroupReport, Refusal, RefusalCode, Report};
+use rds_proto::connection::State;
+use rds_proto::{ConnKey, Failure, TransportKind};
+
+use super::{
+    Credentials, Engine, Fingerprint, Opened, SocketNumber, actions, addresses, closing, discard,
+    drops, inbound, opening, outbound, reconfigure, report, routes, sending, teardown,
+};
+use crate::config::{Config, Error};
+use crate::datapath::commit;
+use crate::datapath::release::Why;
+use crate::table::SocketId;
+
+impl Engine {
+    /// The running configuration.
+    pub fn config(&self) -> &Config {
+        &self.cx.config
+    }
+
+    /// Runs on `new` from now on, or says why not and leaves everything as it was.
+    pub fn reconfigure(&mut self, new: Config) -> Result<(), Error> {
+        reconfigure::apply(&mut self.tables, &mut self.txn, &mut self.cx, new)?;
+        self.follower.iter().for_each(|follower| follower(&self.cx.config));
+        Ok(())
+    }
+
+    /// Has `follower` called with each configuration that is taken up.
+    pub(crate) fn on_reconfigure(&mut self, follower: impl Fn(&Config) + 'static) {
+        self.follower = Some(Box::new(follower));
+    }
+
+    /// Moves the clock on by `skip` and takes one turn, in place of
+    /// [`Handle::drive`](super::Handle::drive). Returns whether the engine would then sleep.
+    pub fn step(&mut self, skip: Duration) -> bool {
+        self.cx.clock.skip(skip);
+        self.tables.sockets.expect_doorbells();
+        !self.turn() && self.prepare_to_sleep().is_some()
+    }
+
+    /// Everything that there is to show. Sockets that have been closed unnoticed are not in it.
+    pub fn report(&mut self, with_queues: bool) -> Report {
+        let Self { tables, txn, cx, .. } = self;
+        outbound::catch_up(tables, txn, cx);
+        report::make(tables, cx, self.started, &self.groups, with_queues)
+    }
+
+    /// The addresses served, in words.
+    pub fn served(&self) -> String {
+        self.tables.links.listeners.describe()
+    }
+
+    /// Makes an unbound socket.
+    pub fn open_socket(&mut self, owner: Credentials) -> Result<Opened, Refusal> {
+        opening::open(&mut self.tables, &mut self.txn, &mut self.cx, owner)
+    }
+
+    /// The socket that a descriptor belongs to.
+    pub fn identify(&self, shown: Fingerprint) -> Result<SocketNumber, Refusal> {
+        let id = self.tables.sockets.identify(shown).ok_or_else(unknown_socket)?;
+        Ok(SocketNumber(self.tables.sockets[id].number))
+    }
+
+    /// The files that a socket's application maps.
+    pub fn socket_files(&mut self, number: SocketNumber) -> Result<[OwnedFd; 3], Refusal> {
+        let files = self.cx.folder.open_for_client(number.0);
+        files.map_err(|e| drops::out_of_resources(&mut self.cx, "open a socket's files", &e))
+    }
+
+    /// Binds, and returns the address with its port.
+    pub fn bind(
+        &mut self,
+        number: SocketNumber,
+        wanted: SocketAddr,
+        transport: Option<TransportKind>,
+    ) -> Result<SocketAddr, Refusal> {
+        let id = self.open_id(number)?;
+        opening::bind(&mut self.tables, &mut self.txn, &mut self.cx, id, wanted, transport)
+    }
+
+    /// Sizes the buffers, within the limits.
+    pub fn set_buffers(
+        &mut self,
+        number: SocketNumber,
+        send: Option<u32>,
+        receive: Option<u32>,
+    ) -> Result<(), Refusal> {
+        let id = self.open_id(number)?;
+        opening::set_buffers(&mut self.tables, &mut self.txn, &mut self.cx, id, send, receive)
+    }
+
+    /// Says whether a socket's messages to `to` would be taken.
+    pub fn check_route(&mut self, number: SocketNumber, to: IpAddr) -> Result<(), Refusal> {
+        let id = self.bound_id(number)?;
+        let Self { tables, txn, cx, .. } = self;
+        let conn = routes::for_socket(tables, txn, cx, id, to.to_canonical())?;
+        actions::run(tables, txn, cx, conn);
+        Ok(())
+    }
+
+    /// Discards what a socket has queued, for one destination or all.
+    pub fn cancel(&mut self, number: SocketNumber, to: Option<SocketAddr>) -> Result<(), Refusal> {
+        let id = self.bound_id(number)?;
+        let Self { tables, txn, cx, .. } = self;
+        let to = to.map(|to| SocketAddr::new(to.ip().to_canonical(), to.port()));
+        sending::discard(tables, txn, cx, id, discard::Filter { to, why: Why::Cancelled });
+        // The caller may poll for writability as soon as it has the reply.
+        let committed = commit(tables, txn, cx);
+        tables.sockets.read_doorbell(&committed, id, cx.now);
+        Ok(())
+    }
+
+    /// Counts a message that a plain-mode client wrote before it left, and that never found room.
+    pub fn note_abandoned_send(&mut self, bound: SocketAddr) {
+        closing::note_abandoned_send(&mut self.cx, bound);
+    }
+
+    /// Counts and logs a request that a limit has refused.
+    pub fn note_refusal(&mut self, refusal: &Refusal) {
+        drops::note_refusal(&mut self.cx, refusal);
+    }
+
+    /// Drops the connections that `failure` gives a cause for, and returns how many. They
+    /// reconnect by themselves, and nothing is lost.
+    pub fn reset_connections(
+        &mut self,
+        failure: impl Fn(ConnKey, TransportKind) -> Option<Failure>,
+    ) -> u32 {
+        teardown::reset(&mut self.tables, &mut self.txn, &mut self.cx, failure)
+    }
+
+    /// How many connections are up, and how many there are.
+    pub fn connections_up(&self) -> (usize, usize) {
+        let peers = &self.tables.peers;
+        (peers.iter().filter(|(_, conn)| conn.protocol().state() == State::Up).count(), peers.len())
+    }
+
+    /// Starts an orderly stop. It is over when [`Engine::has_links`] is false.
+    pub fn begin_stop(&mut self) {
+        let Self { tables, txn, cx, .. } = self;
+        teardown::stop(tables, txn, cx);
+        inbound::poll_transports(tables, txn, cx);
+    }
+
+    /// Whether any link is still open.
+    pub fn has_links(&self) -> bool {
+        !self.tables.links.is_empty()
+    }
+
+    /// Tells the log and the subscribers of a device or port that came, went or changed.
+    pub fn device_changed(&mut self, name: String, change: String) {
+        inbound::device_changed(&mut self.tables.links, &mut self.cx, name, change);
+    }
+
+    /// Tells the subscribers that a bonded port changed state, or took an address.
+    pub(crate) fn bonded_port_changed(&self, name: String, change: String) {
+        self.cx.hub.publish(EventKind::Device { name, change });
+    }
+
+    pub(crate) fn set_bonding_groups(&mut self, groups: Vec<GroupReport>) {
+        self.groups = groups;
+    }
+
+    /// Follows a local address as bonding, or something else, moves it.
+    pub(crate) fn address_changed(&mut self, address: IpAddr, change: addresses::Change) {
+        addresses::follow(&mut self.tables, &mut self.txn, &mut self.cx, address, change);
+    }
+
+    fn open_id(&self, number: SocketNumber) -> Result<SocketId, Refusal> {
+        let sockets = &self.tables.sockets;
+        sockets.numbered(number.0).filter(|&id| sockets[id].is_open()).ok_or_else(unknown_socket)
+    }
+
+    fn bound_id(&self, number: SocketNumber) -> Result<SocketId, Refusal> {
+        let id = self.open_id(number)?;
+        self.tables.sockets[id].address.map(|_| id).ok_or_else(routes::not_bound)
+    }
+}
+
+fn unknown_socket() -> Refusal {
+    RefusalCode::UnknownSocket.because("that is not an open socket of this rdsd")
+}

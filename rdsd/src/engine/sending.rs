@@ -1,0 +1,123 @@
+//! Draining one socket's send ring: the `admit` stage, with the routes that it asks for.
+
+use rds_ipc::control::RefusalCode;
+
+use super::discard::{self, Filter};
+use super::routes;
+use crate::datapath::admit::{self, Drain, Stop, Unrouted};
+use crate::datapath::{Context, Tables, commit, commit_if_full, deliver};
+use crate::sockets::{DAMAGED, Fault};
+use crate::state::Txn;
+use crate::table::SocketId;
+
+/// Moves a socket's messages into logs, and commits. With a filter it takes all that are there,
+/// and discards those that match.
+pub(super) fn drain(
+    tables: &mut Tables,
+    txn: &mut Txn,
+    cx: &mut Context,
+    id: SocketId,
+    filter: Option<Filter>,
+) -> Result<(), Fault> {
+    // From here on, the connections in the transaction are those that this drain has added to.
+    commit(tables, txn, cx);
+    let Tables { sockets, peers, .. } = tables;
+    let Some(mut drain) = admit::begin(sockets, cx, id, filter.is_some())? else { return Ok(()) };
+    let ring = (id, drain.source, drain.head);
+    let sorted = match filter.is_some() || drain.over_limit {
+        true => None,
+        false => cx.heuristics.sorter.drain(sockets, peers, txn, &mut cx.counters, ring),
+    };
+    let stop = sorted.map_or_else(|| in_order(tables, txn, cx, &mut drain, filter), |_| Stop::Done);
+    let emptied = admit::finish(&mut tables.sockets, txn, &drain).then_some(id);
+    let streaming = sorted.unwrap_or(drain.streaming);
+    cx.heuristics.coalescer.after_drain(&mut tables.peers, txn, streaming, emptied, cx.now);
+    commit(tables, txn, cx);
+    match stop {
+        _ if !tables.sockets[id].client.is_intact() => return Err(DAMAGED),
+        Stop::Fault(fault) => return Err(fault),
+        Stop::NoRoom => {
+            cx.counters.send_stalls += 1;
+            tables.sockets.stall(id, cx.now);
+        }
+        Stop::Done | Stop::Ask(_) => {}
+    }
+    Ok(())
+}
+
+#[inline]
+fn in_order(
+    tables: &mut Tables,
+    txn: &mut Txn,
+    cx: &mut Context,
+    drain: &mut Drain,
+    filter: Option<Filter>,
+) -> Stop {
+    // A sort that failed has taken its messages back, and left their connections staged.
+    commit(tables, txn, cx);
+    loop {
+        match admit::copy(&mut tables.sockets, &mut tables.peers, txn, &mut cx.counters, drain) {
+            Stop::Ask(message) if decide(tables, txn, cx, drain, message, filter) => {}
+            Stop::Ask(_) => return Stop::NoRoom,
+            stop => return stop,
+        }
+        commit_if_full(tables, txn, cx);
+    }
+}
+
+/// Routes the next message, or discards it. `false` if it must wait for a connection.
+#[cold]
+fn decide(
+    tables: &mut Tables,
+    txn: &mut Txn,
+    cx: &mut Context,
+    drain: &mut Drain,
+    message: Unrouted,
+    filter: Option<Filter>,
+) -> bool {
+    let to = message.destination();
+    if let Some(filter) = filter.filter(|filter| filter.matches(to)) {
+        *filter.why.counter(&mut cx.counters) += 1;
+        admit::skip(&mut tables.sockets, txn, cx, drain, message);
+        return true;
+    }
+    match routes::for_socket(tables, txn, cx, drain.socket, to.ip()) {
+        Ok(conn) => admit::route(&mut tables.sockets, txn, drain, message, conn),
+        Err(refusal) if refusal.code == RefusalCode::Unreachable => {
+            cx.counters.send_drop_unreachable += 1;
+            if let Some(suppressed) = cx.throttle.admit(cx.now) {
+                tracing::warn!(%to, suppressed, "discarded a message: {}", refusal.message);
+            }
+            deliver::notice(&mut tables.sockets, &mut tables.links, txn, cx, drain.socket, to);
+            admit::skip(&mut tables.sockets, txn, cx, drain, message);
+        }
+        Err(_) => return false,
+    }
+    true
+}
+
+/// Discards a socket's messages that match a filter, in logs and in its ring.
+pub(super) fn discard(
+    tables: &mut Tables,
+    txn: &mut Txn,
+    cx: &mut Context,
+    id: SocketId,
+    filter: Filter,
+) {
+    let socket = &tables.sockets[id];
+    let (number, local) = (socket.number, socket.address.map(|bound| bound.ip()));
+    let involved = tables.peers.select(|conn| {
+        conn.log().queued() > 0
+            && Some(conn.key().local) == local
+            && filter.to.is_none_or(|to| to.ip() == conn.key().remote)
+    });
+    for conn in involved {
+        let remote = tables.peers[conn].key().remote;
+        discard::segments(tables, txn, cx, conn, filter.why, |origin| {
+            origin.socket == number && filter.matches((remote, origin.port).into())
+        });
+    }
+    // Last, as the room just made may be what the rest of the ring was waiting for. Damage is left
+    // for the next ordinary drain to find.
+    let _ = drain(tables, txn, cx, id, Some(filter));
+}

@@ -1,0 +1,132 @@
+//! The addresses served, and what carries messages from each to a peer.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use rds_ipc::control::{Refusal, RefusalCode};
+use rds_ipc::shm::address;
+use rds_proto::connection::History;
+use rds_proto::{ConnKey, Failure, Time, TransportKind};
+
+use crate::config;
+
+/// An RDMA device learns of a new address a moment after its interface does.
+const RETRY_DELAY: Duration = Duration::from_millis(50);
+
+#[derive(Debug)]
+pub(crate) struct Listener {
+    pub(crate) kind: TransportKind,
+    /// Why it is not listening yet.
+    pub(crate) waiting: Option<String>,
+    pub(crate) failures: History,
+}
+
+impl Listener {
+    pub(super) fn new(kind: TransportKind, waiting: Option<String>) -> Self {
+        Self { kind, waiting, failures: History::default() }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Listeners {
+    pub(super) by_address: BTreeMap<IpAddr, Listener>,
+    /// When to try those that wait, ahead of the next sweep.
+    pub(super) retry_at: Option<Time>,
+}
+
+impl Listeners {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.by_address.is_empty()
+    }
+
+    pub(crate) fn get(&self, address: IpAddr) -> Option<&Listener> {
+        self.by_address.get(&address)
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (IpAddr, &Listener)> {
+        self.by_address.iter().map(|(&address, listener)| (address, listener))
+    }
+
+    /// The transport of a local address, if it is served. With no listeners, loopback is.
+    pub(crate) fn serving(&self, address: IpAddr) -> Option<TransportKind> {
+        if self.is_empty() {
+            return address.is_loopback().then_some(TransportKind::Loop);
+        }
+        self.get(address).map(|listener| listener.kind)
+    }
+
+    pub(crate) fn not_served(&self, address: IpAddr) -> Refusal {
+        RefusalCode::AddressNotServed
+            .because(format_args!("rdsd does not serve {address}; it serves {}", self.describe()))
+    }
+
+    /// The addresses served, in words.
+    pub(crate) fn describe(&self) -> String {
+        const SHOWN: usize = 8;
+        let mut names: Vec<_> =
+            self.iter().take(SHOWN).map(|(ip, l)| format!("{ip} ({})", l.kind)).collect();
+        match self.by_address.len() {
+            0 => names.push("loopback only".into()),
+            1..=SHOWN => {}
+            all => names.push(format!("and {} more", all - SHOWN)),
+        }
+        names.join(", ")
+    }
+
+    /// What carries messages between two addresses, if anything may. A client that cannot wait
+    /// applies the same rules itself: see `rds_ipc::shm::Routes`.
+    pub(crate) fn transport_between(
+        &self,
+        local: IpAddr,
+        remote: IpAddr,
+        allowed: &config::Peers,
+    ) -> Result<TransportKind, Refusal> {
+        let refuse = |why: String| Err(RefusalCode::Unreachable.because(why));
+        match self.serving(local) {
+            _ if !address::is_unicast(remote) || local.is_ipv4() != remote.is_ipv4() => {
+                refuse(format!("{remote} cannot be reached from {local}"))
+            }
+            None => refuse(self.not_served(local).message),
+            Some(_) if self.serving(remote).is_some() => Ok(TransportKind::Loop),
+            Some(TransportKind::Loop) => refuse(format!(
+                "rdsd serves loopback only; start it with --listen to reach {remote}"
+            )),
+            Some(_) if !allowed.allows(remote) => {
+                refuse(format!("{remote} is outside peers.allow"))
+            }
+            Some(kind) => Ok(kind),
+        }
+    }
+
+    /// The connection that would carry a socket's messages.
+    pub(crate) fn key_for(
+        &self,
+        local: IpAddr,
+        remote: IpAddr,
+        tos: u8,
+        allowed: &config::Peers,
+    ) -> Result<ConnKey, Refusal> {
+        let lanes = self.transport_between(local, remote, allowed)?.has_lanes();
+        Ok(ConnKey { local, remote, tos: if lanes { tos } else { 0 } })
+    }
+
+    /// Keeps the failure of a link that never belonged to a connection, for `rds-info`.
+    pub(crate) fn record_failure(&mut self, address: IpAddr, failure: Failure, now: Time) {
+        if let Some(listener) = self.by_address.get_mut(&address) {
+            listener.failures.record(failure, false, now);
+            listener.failures.recover(now);
+        }
+    }
+
+    /// Something has changed that may let a waiting listener start.
+    pub(crate) fn retry_soon(&mut self, now: Time) {
+        self.retry_at.get_or_insert(now + RETRY_DELAY);
+    }
+
+    /// Whether the time asked for by [`Self::retry_soon`] has come.
+    #[inline]
+    pub(crate) fn take_due(&mut self, now: Time) -> bool {
+        self.retry_at.take_if(|due| *due <= now).is_some()
+    }
+}

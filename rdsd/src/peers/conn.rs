@@ -1,0 +1,274 @@
+//! One row of the table: a connection's state machine, its log, and how far that is written.
+
+use std::io::IoSlice;
+use std::net::IpAddr;
+
+use rds_proto::connection::{Action, Connection, Flight, Settings};
+use rds_proto::cursor::{MAX_SEGMENTS, SendCursor, Stamped};
+use rds_proto::wire::{Header, flag};
+use rds_proto::{ConnKey, Time, TransportKind};
+
+use crate::state::{Committed, Log, Origin};
+use crate::throttle::Throttle;
+
+/// Answers that may wait in one log. A peer that pings and never acknowledges gets no more.
+const MAX_ANSWERS: u64 = 16_384;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Volume {
+    pub(crate) messages: u64,
+    pub(crate) bytes: u64,
+}
+
+impl Volume {
+    #[inline]
+    pub(crate) fn add(&mut self, messages: u64, bytes: u64) {
+        self.messages += messages;
+        self.bytes += bytes;
+    }
+}
+
+/// What a connection has carried since the daemon started.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Traffic {
+    pub(crate) sent: Volume,
+    pub(crate) received: Volume,
+    pub(crate) retransmitted: u64,
+}
+
+#[derive(Debug)]
+pub(crate) struct Conn {
+    protocol: Connection,
+    log: Log,
+    cursor: SendCursor,
+    /// Pongs and notices in the log.
+    answers: u64,
+    pub(crate) traffic: Traffic,
+    /// The peer has not been sent the present congestion map.
+    pub(crate) owes_map: bool,
+    /// Messages are held back for a larger write. None is partly written.
+    pub(crate) corked: bool,
+    /// The count of received messages when it was last paused.
+    pub(crate) paused_at: Option<u64>,
+    /// When to remove it, if it is kept only so that its drops can be seen.
+    pub(crate) expires: Option<Time>,
+    pub(crate) throttle: Throttle,
+    /// Its latest failure was logged, so its recovery should be.
+    pub(crate) logged: bool,
+    /// Its entry in the table's timers.
+    pub(super) scheduled: Option<Time>,
+    /// The log's position at the last sweep.
+    swept: u32,
+}
+
+/// A connection that may be changed, because the next commit will store it.
+#[derive(Debug)]
+pub(crate) struct ConnEdit<'a> {
+    pub(crate) protocol: &'a mut Connection,
+    pub(crate) log: &'a mut Log,
+    pub(crate) traffic: &'a mut Traffic,
+    cursor: &'a mut SendCursor,
+    answers: &'a mut u64,
+}
+
+/// A segment that has left the log.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Freed {
+    /// `None` if it had been cancelled.
+    pub(crate) origin: Option<Origin>,
+    pub(crate) count: u64,
+    pub(crate) charge: u64,
+}
+
+impl Conn {
+    pub(super) fn new(protocol: Connection, log: Log) -> Self {
+        let own = log.segments().filter(|(_, segment)| segment.origin().is_some_and(is_answer));
+        Self {
+            protocol,
+            cursor: SendCursor::new(&log),
+            answers: own.map(|(_, segment)| segment.count()).sum(),
+            log,
+            traffic: Traffic::default(),
+            owes_map: false,
+            corked: false,
+            paused_at: None,
+            expires: None,
+            throttle: Throttle::default(),
+            logged: true,
+            scheduled: None,
+            swept: 0,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn edit(&mut self) -> ConnEdit<'_> {
+        let Self { protocol, log, traffic, cursor, answers, .. } = self;
+        ConnEdit { protocol, log, traffic, cursor, answers }
+    }
+
+    #[inline(always)]
+    pub(crate) fn protocol(&self) -> &Connection {
+        &self.protocol
+    }
+
+    #[inline(always)]
+    pub(crate) fn log(&self) -> &Log {
+        &self.log
+    }
+
+    #[inline]
+    pub(crate) fn cursor(&self) -> SendCursor {
+        self.cursor
+    }
+
+    #[inline]
+    pub(crate) fn key(&self) -> ConnKey {
+        self.protocol.key()
+    }
+
+    /// Whether both of its addresses are this daemon's, so that it has no link.
+    #[inline]
+    pub(crate) fn is_same_host(&self) -> bool {
+        self.protocol.transport() == TransportKind::Loop
+    }
+
+    pub(super) fn is_up_from(&self, local: IpAddr) -> bool {
+        self.key().local == local && self.protocol.primary().is_some()
+    }
+
+    /// Whether the whole log has been written to the primary link.
+    #[inline]
+    pub(crate) fn is_all_written(&self) -> bool {
+        self.cursor.position() == self.log.end()
+    }
+
+    /// Whether the log has something that may be written now.
+    #[inline]
+    pub(crate) fn has_writable(&self) -> bool {
+        self.protocol.may_write() && !self.corked && !self.is_all_written()
+    }
+
+    #[inline]
+    pub(super) fn poll_action(&mut self) -> Option<Action> {
+        self.protocol.poll_action()
+    }
+
+    pub(super) fn reconfigure(&mut self, settings: Settings, now: Time) {
+        self.protocol.reconfigure(settings, now);
+    }
+
+    pub(crate) fn set_paused(&mut self, paused: bool, now: Time) {
+        self.protocol.set_paused(paused, now);
+    }
+
+    /// A new primary link gets a congestion map, and then the whole log.
+    pub(crate) fn start_link(&mut self) {
+        (self.cursor, self.owes_map) = (SendCursor::new(&self.log), true);
+    }
+
+    /// Chooses the segments for the next write, and puts the acknowledgement in their headers.
+    #[inline]
+    pub(crate) fn stamp(&mut self, now: Time) -> Stamped {
+        if self.corked {
+            return self.cursor.stamp_nothing();
+        }
+        let ready = self.cursor.stamp(&mut self.protocol, &mut self.log, now);
+        self.traffic.retransmitted += ready.retransmitted;
+        ready
+    }
+
+    /// See [`SendCursor::gather`].
+    #[inline]
+    pub(crate) fn gather<'a>(
+        &'a self,
+        control: &'a [u8],
+        ready: Stamped,
+        slices: &mut [IoSlice<'a>; MAX_SEGMENTS + 1],
+    ) -> usize {
+        self.cursor.gather(&self.protocol, &self.log, control, ready, slices)
+    }
+
+    /// See [`SendCursor::advance`].
+    #[inline]
+    pub(crate) fn advance(&mut self, control: &mut Vec<u8>, ready: Stamped, written: usize) {
+        self.cursor.advance(&mut self.protocol, &self.log, control, ready, written);
+    }
+
+    /// See [`SendCursor::flight`].
+    pub(crate) fn flight(&self, written: u64, in_flight: usize, control: &[u8]) -> Flight {
+        self.cursor.flight(&self.protocol, &self.log, written, in_flight, control)
+    }
+
+    /// See [`Log::share_pages`].
+    #[inline]
+    pub(crate) fn share_pages(&mut self, last: u64, len: usize) -> bool {
+        self.log.share_pages(last, len)
+    }
+
+    /// Whether [`ConnEdit::release_oldest`] would free a segment.
+    #[inline]
+    pub(crate) fn can_release(&self) -> bool {
+        let mut trial = self.cursor;
+        self.log.queued() > 0 && trial.release_oldest(&self.protocol, &self.log)
+    }
+
+    /// Gives back the log's pages if it is in its smallest ring, or `is_underused` says so from
+    /// its position at the last call.
+    pub(crate) fn trim(&mut self, _: &Committed<'_>, is_underused: impl Fn(&Log, u32) -> bool) {
+        let before = std::mem::replace(&mut self.swept, self.log.head().position());
+        // A log that failed to grow or to move is in its smallest ring, in a longer file.
+        if self.log.head().order() == 0 || is_underused(&self.log, before) {
+            self.log.trim();
+        }
+    }
+}
+
+impl ConnEdit<'_> {
+    /// Adds a frame of the daemon's own to the log, where it is as reliable as any message.
+    /// `false` if there is no room.
+    pub(crate) fn append_answer(&mut self, mut header: Header) -> bool {
+        header.sequence = self.protocol.durable().next_tx.into();
+        // The slot keeps notices and pongs in segments of their own.
+        let origin = Origin { slot: header.has(flag::UNDELIVERED).into(), ..Origin::default() };
+        if *self.answers >= MAX_ANSWERS || self.log.append(origin, &header).is_none() {
+            return false;
+        }
+        if *self.answers >= MAX_ANSWERS / 4 {
+            self.log.mark_urgent();
+        }
+        self.protocol.take_sequences(1);
+        *self.answers += 1;
+        true
+    }
+
+    /// Frees the oldest segment, if it is acknowledged or cancelled.
+    #[inline]
+    pub(crate) fn release_oldest(&mut self) -> Option<Freed> {
+        let segment = self.log.segment(self.log.start())?;
+        let freed =
+            Freed { origin: segment.origin(), count: segment.count(), charge: segment.charge() };
+        if !self.cursor.release_oldest(self.protocol, self.log) {
+            return None;
+        }
+        self.log.release_first(self.protocol.acknowledged());
+        if freed.origin.is_some_and(is_answer) {
+            *self.answers = self.answers.saturating_sub(freed.count);
+        }
+        Some(freed)
+    }
+
+    /// Rewrites the log without its cancelled segments, if they take most of it and no link is
+    /// part of the way through it.
+    pub(crate) fn compact_if_mostly_cancelled(&mut self) {
+        if self.protocol.primary().is_none() && self.log.is_mostly_dead() {
+            self.log.compact();
+            *self.cursor = SendCursor::new(self.log);
+        }
+    }
+}
+
+/// Whether a segment holds frames of the daemon's own.
+#[inline]
+fn is_answer(origin: Origin) -> bool {
+    origin.socket == 0
+}

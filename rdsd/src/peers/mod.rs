@@ -1,0 +1,220 @@
+//! The table of peers: one connection for each local address, peer address and lane.
+
+mod conn;
+mod lanes;
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::IpAddr;
+use std::ops::{Index, IndexMut};
+
+pub(crate) use conn::{Conn, ConnEdit};
+use rds_proto::connection::{Action, Connection, Settings};
+use rds_proto::ports::PingPorts;
+use rds_proto::{ConnKey, Time};
+use slotmap::SlotMap;
+
+use crate::state::{Committed, Folder, Journalled, Log, Transaction, Txn};
+use crate::table::{ConnId, RetryList, Worklist};
+
+/// Distant deadlines are rounded up to this many nanoseconds, so that many idle connections share
+/// one wake-up.
+pub(crate) const TIMER_GRANULARITY: u64 = 50_000_000;
+
+#[derive(Debug)]
+pub(crate) struct Peers {
+    rows: SlotMap<ConnId, Conn>,
+    by_key: HashMap<ConnKey, ConnId>,
+    timers: BTreeSet<(Time, ConnId)>,
+    /// Connections that may have an action to carry out, or something to free or write.
+    pub(crate) pending: Worklist<ConnId>,
+    /// Connections whose next message found no room at its socket.
+    pub(crate) paused: RetryList<ConnId>,
+    pub(crate) ping_ports: PingPorts,
+    /// An empty list, kept so that [`Self::take_pending`] need not allocate.
+    spare: Vec<ConnId>,
+}
+
+impl Peers {
+    pub(crate) fn new(ping_ports: PingPorts) -> Self {
+        Self {
+            rows: SlotMap::default(),
+            by_key: HashMap::new(),
+            timers: BTreeSet::new(),
+            pending: Worklist::default(),
+            paused: RetryList::default(),
+            ping_ports,
+            spare: Vec::new(),
+        }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.rows.len()
+    }
+
+    #[inline]
+    pub(crate) fn contains(&self, id: ConnId) -> bool {
+        self.rows.contains_key(id)
+    }
+
+    pub(crate) fn find(&self, key: ConnKey) -> Option<ConnId> {
+        self.by_key.get(&key).copied()
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (ConnId, &Conn)> {
+        self.rows.iter()
+    }
+
+    pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = (ConnId, &mut Conn)> {
+        self.rows.iter_mut()
+    }
+
+    /// The connections that are `chosen`, as a list that stays as it is while they change.
+    pub(crate) fn select(&self, chosen: impl Fn(&Conn) -> bool) -> Vec<ConnId> {
+        self.iter().filter(|(_, conn)| chosen(conn)).map(|(id, _)| id).collect()
+    }
+
+    /// Empties the pending list. Give the result back through [`Self::recycle`].
+    #[inline]
+    pub(crate) fn take_pending(&mut self) -> Vec<ConnId> {
+        let mut batch = std::mem::take(&mut self.spare);
+        while let Some(id) = self.pending.pop() {
+            batch.push(id);
+        }
+        batch
+    }
+
+    #[inline]
+    pub(crate) fn recycle(&mut self, mut batch: Vec<ConnId>) {
+        batch.clear();
+        self.spare = batch;
+    }
+
+    /// The stored parts of a connection, whose changes the next commit makes.
+    #[inline(always)]
+    pub(crate) fn edit(&mut self, id: ConnId, txn: &mut Txn) -> ConnEdit<'_> {
+        txn.add_conn(id);
+        self.rows[id].edit()
+    }
+
+    pub(crate) fn insert(&mut self, protocol: Connection, log: Log) -> ConnId {
+        let key = protocol.key();
+        let id = self.rows.insert(Conn::new(protocol, log));
+        self.by_key.insert(key, id);
+        self.pending.add(id);
+        id
+    }
+
+    /// Forgets a connection that has no links and no messages, and deletes its log.
+    pub(crate) fn remove(&mut self, _: &Committed<'_>, id: ConnId, folder: &Folder) {
+        let Some(conn) = self.rows.remove(id) else { return };
+        self.by_key.remove(&conn.key());
+        conn.scheduled.inspect(|&at| _ = self.timers.remove(&(at, id)));
+        self.pending.remove(id);
+        self.paused.ids.remove(id);
+        folder.remove(conn.log().id());
+    }
+
+    /// What a connection's state machine wants done next. Whatever that rests on is staged, so
+    /// that it is stored before the peer can see any effect.
+    #[inline]
+    pub(crate) fn poll_action(&mut self, id: ConnId, txn: &mut Txn) -> Option<Action> {
+        self.rows.get_mut(id)?.poll_action().inspect(|_| txn.add_conn(id))
+    }
+
+    /// Gives every connection new timer settings.
+    pub(crate) fn reconfigure(&mut self, settings: Settings, now: Time) {
+        for (id, conn) in &mut self.rows {
+            conn.reconfigure(settings, now);
+            self.pending.add(id);
+        }
+    }
+
+    /// How many peers are sent the congestion map of a local address.
+    pub(crate) fn map_audience(&self, local: IpAddr) -> usize {
+        self.rows.values().filter(|conn| conn.is_up_from(local)).count()
+    }
+
+    /// The congestion map of a local address has changed.
+    pub(crate) fn resend_map(&mut self, local: IpAddr) {
+        for (id, conn) in self.rows.iter_mut().filter(|(_, conn)| conn.is_up_from(local)) {
+            conn.owes_map = true;
+            self.pending.add(id);
+        }
+    }
+
+    /// Lets a connection write again, if it still exists.
+    #[inline]
+    pub(crate) fn uncork(&mut self, id: ConnId) {
+        if let Some(conn) = self.rows.get_mut(id) {
+            conn.corked = false;
+            self.pending.add(id);
+        }
+    }
+
+    /// Makes sure that the engine wakes for a connection's next deadline. An earlier wake-up is
+    /// left in place: it does no harm, and busy connections move their deadlines all the time.
+    #[inline]
+    pub(crate) fn schedule(&mut self, id: ConnId, now: Time) {
+        let conn = &mut self.rows[id];
+        let Some(mut at) = conn.protocol().deadline() else { return };
+        if (at - now).as_nanos() as u64 > 10 * TIMER_GRANULARITY {
+            at = Time::from_nanos(at.as_nanos().next_multiple_of(TIMER_GRANULARITY));
+        }
+        if conn.scheduled.is_none_or(|old| at < old) {
+            conn.scheduled.replace(at).inspect(|&old| _ = self.timers.remove(&(old, id)));
+            self.timers.insert((at, id));
+        }
+    }
+
+    /// A connection whose wake-up is due.
+    #[inline]
+    pub(crate) fn pop_due(&mut self, now: Time) -> Option<ConnId> {
+        self.timers.first().filter(|(at, _)| *at <= now)?;
+        let (_, id) = self.timers.pop_first()?;
+        self.rows[id].scheduled = None;
+        Some(id)
+    }
+
+    pub(crate) fn deadline(&self) -> Option<Time> {
+        [self.timers.first().map(|&(at, _)| at), self.paused.deadline()].into_iter().flatten().min()
+    }
+}
+
+impl Index<ConnId> for Peers {
+    type Output = Conn;
+
+    #[inline(always)]
+    fn index(&self, id: ConnId) -> &Conn {
+        &self.rows[id]
+    }
+}
+
+/// Reaches nothing that goes through the journal. That takes [`Peers::edit`].
+impl IndexMut<ConnId> for Peers {
+    #[inline(always)]
+    fn index_mut(&mut self, id: ConnId) -> &mut Conn {
+        &mut self.rows[id]
+    }
+}
+
+impl Journalled<ConnId> for Peers {
+    #[inline]
+    fn prepare(&mut self, id: ConnId) {
+        let conn = &mut self.rows[id];
+        conn.edit().log.close_segment();
+        if conn.log().has_staged_segments() && !conn.corked {
+            self.pending.add(id);
+        }
+    }
+
+    #[inline]
+    fn record<'a>(&'a self, id: ConnId, transaction: &mut Transaction<'a>) {
+        let conn = &self.rows[id];
+        conn.log().stage(conn.protocol().durable(), transaction);
+    }
+
+    #[inline]
+    fn applied(&mut self, id: ConnId) {
+        self.rows[id].edit().log.applied();
+    }
+}

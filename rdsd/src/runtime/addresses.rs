@@ -1,0 +1,40 @@
+//! Passing what the thread that watches addresses finds on to the engine.
+
+use crate::bonding::{Bonding, Notice};
+use crate::engine::{AddressChange, Engine, Handle};
+
+impl Handle {
+    /// Starts to watch the host's addresses, and to bond those that are configured.
+    pub fn follow_addresses(&self) {
+        let (bonding, mut notices) = match self.with(|engine| Bonding::start(engine.config())) {
+            Ok(started) => started,
+            Err(error) => {
+                return tracing::warn!(
+                    "cannot watch or bond addresses, as netlink failed: {error}"
+                );
+            }
+        };
+        self.with(|engine| engine.on_reconfigure(move |config| bonding.configure(config)));
+        let handle = self.clone();
+        tokio::task::spawn_local(async move {
+            while let Some(notice) = notices.recv().await {
+                handle.with(|engine| pass_on(engine, notice));
+            }
+        });
+    }
+}
+
+fn pass_on(engine: &mut Engine, notice: Notice) {
+    match notice {
+        Notice::Groups(groups) => engine.set_bonding_groups(groups),
+        Notice::Device { name, change } => engine.bonded_port_changed(name, change),
+        // The move waits until `done` is dropped, which is after the links have been closed.
+        Notice::Leaving { address, failure, done: _done } => {
+            engine.address_changed(address, AddressChange::Leaving(failure));
+        }
+        Notice::Lost { address, detail } => {
+            engine.address_changed(address, AddressChange::Lost(detail));
+        }
+        Notice::Arrived(address) => engine.address_changed(address, AddressChange::Arrived),
+    }
+}

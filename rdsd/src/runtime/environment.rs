@@ -1,0 +1,72 @@
+//! Starting an engine on this host.
+
+use std::rc::Rc;
+
+use anyhow::anyhow;
+use nix::sys::epoll::{Epoll, EpollCreateFlags};
+use rds_proto::TransportKind;
+use rds_proto::transport::Transport;
+use strum::IntoEnumIterator;
+
+use super::clock::HostClock;
+use super::transports;
+use crate::config::Config;
+use crate::datapath::heuristics::Heuristic;
+use crate::engine::{Engine, Environment};
+use crate::events::Hub;
+use crate::links::Transports;
+use crate::state::Folder;
+
+/// Names heuristics to turn off, so that the benchmark can measure what each gains.
+const WITHOUT: &str = "RDSD_WITHOUT";
+
+impl Engine {
+    /// Takes over whatever the last daemon left in `folder`, and starts to listen.
+    pub fn start(config: Config, folder: Folder, hub: Hub) -> anyhow::Result<Self> {
+        Self::start_with(config, folder, hub, Vec::new())
+    }
+
+    /// The same, with stand-ins for some transports. Nothing watches their descriptors, so the
+    /// caller must [`step`](Self::step) the engine.
+    pub fn start_with(
+        config: Config,
+        folder: Folder,
+        hub: Hub,
+        given: Vec<(TransportKind, Box<dyn Transport>)>,
+    ) -> anyhow::Result<Self> {
+        let without =
+            parse_heuristics(&std::env::var_os(WITHOUT).unwrap_or_default().to_string_lossy())?;
+        without.iter().for_each(|name| tracing::info!("{WITHOUT} has turned {name} off"));
+        let epoll = Rc::new(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?);
+        let watched = Rc::clone(&epoll);
+        let mut transports =
+            Transports::new(move |kind, config| transports::make(kind, config, &watched));
+        given.into_iter().for_each(|(kind, transport)| transports.add(kind, Box::new(transport)));
+        let (clock, random) = (Box::new(HostClock::new()), fastrand::Rng::new());
+        Self::new(config, folder, hub, Environment { clock, random, transports, epoll, without })
+    }
+}
+
+fn parse_heuristics(list: &str) -> anyhow::Result<Vec<Heuristic>> {
+    let parse = |name: &str| {
+        name.parse().map_err(|_| {
+            let known: Vec<_> = Heuristic::iter().map(|known| known.to_string()).collect();
+            anyhow!("{WITHOUT} names {name:?}, which is none of {}", known.join(", "))
+        })
+    };
+    list.split(',').map(str::trim).filter(|name| !name.is_empty()).map(parse).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_misspelt_heuristic_is_an_error_and_not_left_on() {
+        let both = [Heuristic::BusyPoll, Heuristic::ZeroCopy];
+        assert_eq!(parse_heuristics("busy-poll, zero-copy,").unwrap(), both);
+        assert_eq!(parse_heuristics("").unwrap(), []);
+        let error = parse_heuristics("zerocopy").unwrap_err().to_string();
+        assert!(error.contains("\"zerocopy\"") && error.contains("zero-copy"), "{error}");
+    }
+}

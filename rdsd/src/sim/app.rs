@@ -1,0 +1,244 @@
+//! An application with one socket, using the real client library.
+//!
+//! It runs only when the kernel would let it: after a futex wake, or when `poll` reports its
+//! descriptor. So a wake-up that the daemon forgets shows as an application that never finishes.
+
+use std::collections::VecDeque;
+use std::io::IoSlice;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::atomic::Ordering::Relaxed;
+
+use fastrand::Rng;
+use rds_ipc::{Blocking, Endpoint, Received, RecvError, SendError};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::audit::Audit;
+use crate::engine::{Credentials, Engine, SocketNumber};
+
+/// No socket is ever bound to this port.
+pub const NOBODY: u16 = 9;
+
+/// When an application sends, and when it receives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Each has a thread of its own, with calls that block.
+    Threads,
+    /// One thread does both, with calls that never block, and waits in `poll`.
+    EventLoop,
+    /// One thread receives a message, and sends one of the same length back.
+    Echo,
+    /// One thread sends a message, and waits for an answer.
+    Requester,
+    /// It never receives, and closes its socket as soon as it has sent everything.
+    SendAndClose,
+}
+
+struct Socket {
+    endpoint: Endpoint,
+    descriptor: OwnedFd,
+    number: SocketNumber,
+    /// Whether a thread sleeps in `send`, and whether one does in `recv`.
+    sender_sleeps: bool,
+    reader_sleeps: bool,
+    /// Why the event loop's last `send` was refused.
+    refused: Option<SendError>,
+}
+
+pub struct App {
+    pub address: SocketAddr,
+    pub role: Role,
+    pub tos: u8,
+    /// The destination and length of each message that it has yet to send.
+    pub plan: VecDeque<(SocketAddr, usize)>,
+    /// How many faults keep it from reading.
+    pub distractions: u32,
+    awaits_answer: bool,
+    socket: Option<Socket>,
+}
+
+/// Unwinds out of the library in place of its futex wait. No lock is held there, so the socket is
+/// left exactly as a sleeping thread leaves it. The call is made again after the wake-up.
+struct Asleep;
+
+/// `None` if the call has gone to sleep.
+fn until_asleep<R>(call: impl FnOnce() -> R) -> Option<R> {
+    match panic::catch_unwind(AssertUnwindSafe(call)) {
+        Ok(result) => Some(result),
+        Err(cause) if cause.is::<Asleep>() => None,
+        Err(cause) => panic::resume_unwind(cause),
+    }
+}
+
+/// Whether a descriptor has any of these events now.
+pub fn is_ready(descriptor: impl AsFd, events: PollFlags) -> bool {
+    poll(&mut [PollFd::new(&descriptor, events)], Some(&Timespec::default())) == Ok(1)
+}
+
+impl App {
+    pub fn new(address: SocketAddr, role: Role) -> Self {
+        let plan = VecDeque::new();
+        Self { address, role, tos: 0, plan, distractions: 0, awaits_answer: false, socket: None }
+    }
+
+    /// Opens and binds its socket, unless it has one or has finished.
+    pub fn open(&mut self, engine: &mut Engine) {
+        if self.socket.is_some() || (self.role == Role::SendAndClose && self.plan.is_empty()) {
+            return;
+        }
+        let opened = engine.open_socket(Credentials { uid: 1, pid: 0 }).expect("a socket is free");
+        engine.bind(opened.number, self.address, None).expect("the port is free");
+        let mut endpoint = Endpoint::from_new_files(&opened.files, None).expect("they are new");
+        endpoint.set_futex_wait(|_, _, _| panic::resume_unwind(Box::new(Asleep)));
+        endpoint.options().tos.store(self.tos.into(), Relaxed);
+        endpoint.options().report_undelivered.store(1, Relaxed);
+        self.socket = Some(Socket {
+            endpoint,
+            descriptor: opened.descriptor,
+            number: opened.number,
+            sender_sleeps: false,
+            reader_sleeps: false,
+            refused: None,
+        });
+    }
+
+    /// Its host has lost its state, so it must open another socket.
+    pub fn lose_socket(&mut self) {
+        self.socket = None;
+    }
+
+    pub fn number(&self) -> Option<SocketNumber> {
+        self.socket.as_ref().map(|socket| socket.number)
+    }
+
+    pub fn is_blocked_in_send(&self) -> bool {
+        self.socket.as_ref().is_some_and(|socket| socket.sender_sleeps) && !self.can_send()
+    }
+
+    /// Whether it has sent everything, and has all of its send buffer back.
+    pub fn is_finished(&self) -> bool {
+        let flushed = self.socket.as_ref().is_none_or(|socket| socket.endpoint.is_flushed());
+        self.plan.is_empty() && !self.awaits_answer && flushed
+    }
+
+    /// Whether any of its threads is awake.
+    pub fn is_runnable(&self) -> bool {
+        self.can_send() || self.can_receive()
+    }
+
+    fn can_send(&self) -> bool {
+        let Some(socket) = &self.socket else { return false };
+        match socket.refused {
+            _ if self.plan.is_empty() || self.awaits_answer => false,
+            // As in Linux, the end of congestion shows as readability.
+            Some(SendError::Congested) => is_ready(&socket.descriptor, PollFlags::IN),
+            Some(_) => is_ready(&socket.descriptor, PollFlags::OUT),
+            // The daemon clears this word exactly when it wakes the futex.
+            None => {
+                !socket.sender_sleeps || socket.endpoint.options().send_sleeper.load(Relaxed) == 0
+            }
+        }
+    }
+
+    fn can_receive(&self) -> bool {
+        let Some(socket) = &self.socket else { return false };
+        match self.role {
+            _ if self.distractions > 0 => false,
+            Role::SendAndClose => false,
+            Role::Echo if !self.plan.is_empty() => false,
+            Role::Requester if !self.awaits_answer => false,
+            Role::EventLoop => is_ready(&socket.descriptor, PollFlags::IN),
+            _ => {
+                !socket.reader_sleeps
+                    || socket.endpoint.options().receive_sleeper.load(Relaxed) == 0
+            }
+        }
+    }
+
+    /// Makes some calls. Returns whether any of them moved a message.
+    pub fn run(&mut self, audit: &mut Audit, rng: &mut Rng) -> bool {
+        let (mut moved, calls) = (false, 1 << rng.u32(..7));
+        // Asked first: receiving takes the token that tells an event loop of the end of congestion.
+        let mut may_send = self.can_send();
+        for _ in 0..calls {
+            if !(self.can_receive() && self.receive(audit)) {
+                break;
+            }
+            moved = true;
+        }
+        for _ in 0..calls {
+            if !((std::mem::take(&mut may_send) || self.can_send()) && self.send(audit)) {
+                break;
+            }
+            moved = true;
+        }
+        if self.role == Role::SendAndClose
+            && self.plan.is_empty()
+            && let Some(socket) = self.socket.take()
+            && rng.bool()
+        {
+            socket.endpoint.announce_close(socket.descriptor.as_fd());
+        }
+        moved
+    }
+
+    fn blocking(&self) -> Blocking {
+        if self.role == Role::EventLoop { Blocking::No } else { Blocking::Yes }
+    }
+
+    fn send(&mut self, audit: &mut Audit) -> bool {
+        let blocking = self.blocking();
+        let (Some(socket), Some(&(to, len))) = (&mut self.socket, self.plan.front()) else {
+            return false;
+        };
+        let payload = audit.compose((self.address, to), len);
+        let parts = [IoSlice::new(&payload)];
+        let sent =
+            until_asleep(|| socket.endpoint.send(&socket.descriptor, Some(to), &parts, blocking));
+        (socket.sender_sleeps, socket.refused) = (sent.is_none(), sent.and_then(Result::err));
+        match sent {
+            Some(Ok(_)) => {
+                if to.port() != NOBODY {
+                    audit.accept((self.address, to), len);
+                }
+                self.plan.pop_front();
+                self.awaits_answer = self.role == Role::Requester;
+                return true;
+            }
+            None => audit.count("blocked in send"),
+            Some(Err(SendError::Full)) => audit.count("send buffer full"),
+            Some(Err(SendError::Congested)) => audit.count("refused by congestion"),
+            Some(Err(error)) => panic!("{} cannot send to {to}: {error}", self.address),
+        }
+        false
+    }
+
+    fn receive(&mut self, audit: &mut Audit) -> bool {
+        let (blocking, address) = (self.blocking(), self.address);
+        let Some(socket) = &mut self.socket else { return false };
+        let check = |item: Received<'_>| match item {
+            Received::Message(message) => {
+                audit.receive((message.source(), address), message.payload);
+                Some((message.source(), message.payload.len()))
+            }
+            Received::Undelivered(to) if to.port() == NOBODY => {
+                audit.count("notice");
+                None
+            }
+            other => panic!("{address} was told {other:?}"),
+        };
+        let received =
+            until_asleep(|| socket.endpoint.receive(&socket.descriptor, blocking, false, check));
+        socket.reader_sleeps = received.is_none();
+        match received {
+            Some(Ok(message)) => {
+                self.plan.extend(message.filter(|_| self.role == Role::Echo));
+                self.awaits_answer &= message.is_none();
+                true
+            }
+            None | Some(Err(RecvError::Empty)) => false,
+            Some(Err(error)) => panic!("{address} cannot receive: {error}"),
+        }
+    }
+}

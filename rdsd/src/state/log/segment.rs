@@ -1,0 +1,124 @@
+//! A segment holds consecutive messages from one socket to one port. It is written to the link straight
+//! from its log, and is acknowledged, credited and cancelled as a whole.
+
+use rds_ipc::shm;
+use rds_proto::wire::{HEADER_LEN, Header, flag};
+use zerocopy::native_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+pub(super) const CANCELLED: u64 = u64::MAX;
+
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub(super) struct SegmentHeader {
+    pub(super) count: U32,
+    /// A socket's number, 0 for the daemon, or [`CANCELLED`]. It falls on a multiple of 8.
+    pub(super) owner: U64,
+    pub(super) first: U64,
+    pub(super) charge: U32,
+    /// Where the last message's header is.
+    pub(super) last_at: U32,
+    pub(super) slot: U16,
+    pub(super) port: U16,
+    pub(super) urgent: u8,
+    pub(super) report: u8,
+    pub(super) spare: [u8; 2],
+}
+
+pub(super) const SEGMENT_HEADER: usize = size_of::<SegmentHeader>();
+
+/// Whose messages a segment holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Origin {
+    /// The socket's number, or 0 for the daemon's own answers.
+    pub socket: u64,
+    /// The socket's slot for this peer.
+    pub slot: u16,
+    /// The destination port.
+    pub port: u16,
+    /// Whether the socket wants to hear of messages that find no socket.
+    pub report: bool,
+}
+
+/// A committed segment.
+#[derive(Clone, Copy, Debug)]
+pub struct Segment<'a> {
+    pub(super) header: &'a SegmentHeader,
+    /// The messages, in wire format.
+    pub frames: &'a [u8],
+    /// The position of the segment after it.
+    pub next: u32,
+}
+
+impl<'a> Segment<'a> {
+    /// Whose it is. `None` once it is cancelled.
+    #[inline]
+    pub fn origin(&self) -> Option<Origin> {
+        let SegmentHeader { owner, slot, port, report, .. } = *self.header;
+        let origin =
+            Origin { socket: owner.get(), slot: slot.get(), port: port.get(), report: report != 0 };
+        (owner != CANCELLED).then_some(origin)
+    }
+
+    /// How many messages it has.
+    #[inline]
+    pub fn count(&self) -> u64 {
+        self.header.count.get().into()
+    }
+
+    /// The first sequence.
+    #[inline]
+    pub fn first(&self) -> u64 {
+        self.header.first.get()
+    }
+
+    /// The last sequence.
+    #[inline]
+    pub fn last(&self) -> u64 {
+        self.first().wrapping_add(self.count()).wrapping_sub(1)
+    }
+
+    /// What it counts for against its socket's buffer.
+    #[inline]
+    pub fn charge(&self) -> u64 {
+        self.header.charge.get().into()
+    }
+
+    /// Whether it was stamped for an earlier link too.
+    #[inline]
+    pub fn is_repeat(&self) -> bool {
+        Header::peek(self.frames).is_some_and(|header| header.has(flag::RETRANSMITTED))
+    }
+
+    /// Whether its sender is running out of credit.
+    #[inline]
+    pub fn is_urgent(&self) -> bool {
+        self.header.urgent != 0
+    }
+
+    /// Each message's header and payload.
+    #[inline]
+    pub fn messages(&self) -> impl Iterator<Item = (&'a Header, &'a [u8])> + use<'a> {
+        let mut rest = self.frames;
+        std::iter::from_fn(move || {
+            let header = Header::peek(rest)?;
+            let (payload, after) = rest[HEADER_LEN..].split_at_checked(header.len.get() as usize)?;
+            rest = after;
+            Some((header, payload))
+        })
+    }
+
+    pub(super) fn is_sound(&self) -> bool {
+        let (mut at, mut last_at, mut count, mut charge) = (0, 0, 0, 0);
+        for (header, payload) in self.messages() {
+            if header.check().is_err() || header.sequence != self.first().wrapping_add(count) {
+                return false;
+            }
+            (last_at, at) = (at, at + HEADER_LEN + payload.len());
+            (count, charge) = (count + 1, charge + shm::charge(payload.len()));
+        }
+        let found = (at, last_at as u32, count, charge);
+        count > 0
+            && found == (self.frames.len(), self.header.last_at.get(), self.count(), self.charge())
+    }
+}
