@@ -8,8 +8,7 @@ use std::io;
 use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
-
+use crate::model::Stats;
 use crate::smp::{self, Data, Packet, Query};
 
 /// What a [`Wire`] hands back.
@@ -34,7 +33,7 @@ pub trait Wire {
     }
 }
 
-/// How hard to press the subnet.
+/// Limits on the load that a walk puts on the subnet.
 #[derive(Clone, Copy)]
 pub struct Settings {
     /// The most questions that may await an answer.
@@ -45,19 +44,6 @@ pub struct Settings {
     pub retries: u8,
     /// The management key that protected ports ask for.
     pub m_key: u64,
-}
-
-/// Counts of what an [`Engine`] did.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Stats {
-    /// Packets sent, with retries.
-    pub sent: u64,
-    /// Packets that repeated a question.
-    pub retries: u64,
-    /// Answers that were late, doubled or to nothing that was asked.
-    pub ignored: u64,
-    /// The most questions that awaited an answer at once.
-    pub peak_window: usize,
 }
 
 /// Why a question has no answer.
@@ -92,7 +78,7 @@ struct Job<T> {
     retries: u8,
 }
 
-struct Flight<T> {
+struct Attempt<T> {
     job: Job<T>,
     transaction: u32,
     deadline: Instant,
@@ -109,7 +95,7 @@ pub struct Engine<W, T> {
     settings: Settings,
     queue: VecDeque<Job<T>>,
     /// Oldest first, and so in order of deadline.
-    flights: VecDeque<Flight<T>>,
+    in_flight: VecDeque<Attempt<T>>,
     transaction: u32,
     stats: Stats,
 }
@@ -117,8 +103,8 @@ pub struct Engine<W, T> {
 impl<W: Wire, T> Engine<W, T> {
     /// An engine with nothing to ask yet.
     pub fn new(wire: W, settings: Settings) -> Self {
-        let (queue, flights) = Default::default();
-        Self { wire, settings, queue, flights, transaction: 0, stats: Stats::default() }
+        let (queue, in_flight) = Default::default();
+        Self { wire, settings, queue, in_flight, transaction: 0, stats: Stats::default() }
     }
 
     /// Queues a question.
@@ -128,7 +114,7 @@ impl<W: Wire, T> Engine<W, T> {
 
     /// Questions without an outcome yet.
     pub fn pending(&self) -> usize {
-        self.queue.len() + self.flights.len()
+        self.queue.len() + self.in_flight.len()
     }
 
     /// Whether another question would be sent without waiting.
@@ -145,7 +131,7 @@ impl<W: Wire, T> Engine<W, T> {
     pub fn next_outcome(&mut self) -> io::Result<Option<Outcome<T>>> {
         loop {
             self.fill_window()?;
-            let Some(deadline) = self.flights.front().map(|flight| flight.deadline) else {
+            let Some(deadline) = self.in_flight.front().map(|attempt| attempt.deadline) else {
                 return Ok(None);
             };
             // If this process was held up, the answer may be waiting behind others. So a question
@@ -159,8 +145,8 @@ impl<W: Wire, T> Engine<W, T> {
             if outcome.is_some() {
                 return Ok(outcome);
             }
-            let overdue = |flight: &Flight<T>| now >= flight.deadline + self.settings.timeout;
-            if self.flights.front().is_some_and(overdue)
+            let overdue = |attempt: &Attempt<T>| now >= attempt.deadline + self.settings.timeout;
+            if self.in_flight.front().is_some_and(overdue)
                 && let Some(outcome) = self.expire(0)
             {
                 return Ok(Some(outcome));
@@ -170,23 +156,23 @@ impl<W: Wire, T> Engine<W, T> {
 
     fn fill_window(&mut self) -> io::Result<()> {
         let Settings { window, timeout, m_key, .. } = self.settings;
-        while self.flights.len() < window.get()
+        while self.in_flight.len() < window.get()
             && let Some(job) = self.queue.pop_front()
         {
-            // Each attempt has its own id, so that news of an old one cannot end the new one.
+            // Each attempt has its own id, so that the timeout of an old one cannot end the next.
             self.transaction = self.transaction.wrapping_add(1);
             let transaction = self.transaction;
             self.wire.send(&job.query.encode(transaction, m_key), timeout)?;
             self.stats.sent += 1;
             self.stats.retries += u64::from(job.retries > 0);
             let deadline = self.wire.now() + timeout;
-            self.flights.push_back(Flight {
+            self.in_flight.push_back(Attempt {
                 job,
                 transaction,
                 deadline,
                 error: QueryError::Timeout,
             });
-            self.stats.peak_window = self.stats.peak_window.max(self.flights.len());
+            self.stats.peak_window = self.stats.peak_window.max(self.in_flight.len());
         }
         Ok(())
     }
@@ -194,26 +180,26 @@ impl<W: Wire, T> Engine<W, T> {
     fn handle(&mut self, arrival: Arrival) -> Option<Outcome<T>> {
         let (Arrival::Answer(packet) | Arrival::Returned(packet)) = &arrival;
         let transaction = smp::transaction(packet);
-        let index = self.flights.iter().position(|flight| flight.transaction == transaction);
+        let index = self.in_flight.iter().position(|attempt| attempt.transaction == transaction);
         if let Arrival::Returned(_) = arrival {
             return self.expire(index?);
         }
-        let answer = index.and_then(|i| Some((i, self.flights[i].job.query.answer(packet)?)));
+        let answer = index.and_then(|i| Some((i, self.in_flight[i].job.query.answer(packet)?)));
         let Some((index, (status, data))) = answer else {
             self.stats.ignored += 1;
             return None;
         };
         if status & STATUS_BUSY != 0 {
             // Asking again at once would find it still busy, so the attempt runs out its time.
-            self.flights[index].error = QueryError::Busy;
+            self.in_flight[index].error = QueryError::Busy;
             return None;
         }
-        let Job { query, tag, .. } = self.flights.remove(index)?.job;
+        let Job { query, tag, .. } = self.in_flight.remove(index)?.job;
         Some((query, tag, if status == 0 { Ok(data) } else { Err(QueryError::Refused(status)) }))
     }
 
     fn expire(&mut self, index: usize) -> Option<Outcome<T>> {
-        let Flight { mut job, error, .. } = self.flights.remove(index)?;
+        let Attempt { mut job, error, .. } = self.in_flight.remove(index)?;
         if job.retries == self.settings.retries {
             return Some((job.query, job.tag, Err(error)));
         }

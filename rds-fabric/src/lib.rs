@@ -20,9 +20,10 @@ mod walk;
 
 pub use cli::{command, main};
 pub use compare::{Change, Comparison, compare};
-pub use engine::{Arrival, Engine, QueryError, Settings, Stats, Wire};
+pub use engine::{Arrival, Engine, QueryError, Settings, Wire};
 pub use model::{
-    End, Fabric, Guid, Link, Node, NodeType, PhysicalState, Port, PortState, Speed, Unanswered,
+    End, Fabric, Guid, Link, Node, NodeType, PhysicalState, Port, PortState, Speed, Stats,
+    Unanswered,
 };
 pub use smp::{Attribute, Packet, Query, Route};
 pub use text::Text;

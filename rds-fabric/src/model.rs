@@ -7,7 +7,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
-use crate::{Stats, Text};
+use crate::Text;
 
 /// A globally unique identifier. In JSON it is a string, as 64 bits do not survive as a number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -240,6 +240,19 @@ pub struct Unanswered {
     pub route: Text,
     /// What went wrong.
     pub error: Text,
+}
+
+/// Counts of what an [`Engine`](crate::Engine) did.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stats {
+    /// Packets sent, with retries.
+    pub sent: u64,
+    /// Packets that repeated a question.
+    pub retries: u64,
+    /// Answers that were late, duplicated or unsolicited.
+    pub ignored: u64,
+    /// The most questions that awaited an answer at once.
+    pub peak_window: usize,
 }
 
 /// A subnet, as seen from one port at one time.

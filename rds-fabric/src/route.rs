@@ -1,4 +1,4 @@
-//! Ways through a subnet.
+//! Paths through a subnet.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, HashMap};
@@ -11,18 +11,18 @@ use crate::{End, Fabric, Guid, Link, Node, NodeType, Text};
 /// Every cable, from both of its ends.
 pub(crate) type Cables = BTreeMap<End, End>;
 
-/// The cheapest ways from one port to everything that it reaches.
-pub(crate) struct Ways {
+/// The cheapest paths from one port to everything that it reaches.
+pub(crate) struct ShortestPaths {
     /// For each node, the cable that it is entered by.
     entries: HashMap<Guid, (End, End)>,
 }
 
-impl Ways {
-    /// `toll` is the cost of passing through a node, or `None` if it does not forward.
-    pub fn new(origin: End, cables: &Cables, toll: impl Fn(Guid) -> Option<u64>) -> Self {
+impl ShortestPaths {
+    /// `transit_cost` is the cost of passing through a node, or `None` if it does not forward.
+    pub fn new(origin: End, cables: &Cables, transit_cost: impl Fn(Guid) -> Option<u64>) -> Self {
         let exits = |guid| cables.range(End { guid, port: 0 }..=End { guid, port: u8::MAX });
         let mut frontier: BinaryHeap<_> = exits(origin.guid)
-            .filter(|(from, _)| **from == origin || toll(origin.guid).is_some())
+            .filter(|(from, _)| **from == origin || transit_cost(origin.guid).is_some())
             .map(|(from, to)| Reverse((0, *from, *to)))
             .collect();
         let mut entries = HashMap::new();
@@ -31,9 +31,10 @@ impl Ways {
                 continue;
             }
             entries.insert(to.guid, (from, to));
-            if let Some(toll) = toll(to.guid) {
-                frontier
-                    .extend(exits(to.guid).map(|(from, to)| Reverse((cost + toll, *from, *to))));
+            if let Some(transit_cost) = transit_cost(to.guid) {
+                frontier.extend(
+                    exits(to.guid).map(|(from, to)| Reverse((cost + transit_cost, *from, *to))),
+                );
             }
         }
         Self { entries }
@@ -42,10 +43,10 @@ impl Ways {
     /// The cables to cross, in order. Empty for the origin and for what it does not reach.
     pub fn to(&self, guid: Guid) -> Vec<(End, End)> {
         let back = |(from, _): &(End, End)| self.entries.get(&from.guid).copied();
-        let mut way: Vec<_> =
+        let mut path: Vec<_> =
             std::iter::successors(self.entries.get(&guid).copied(), back).collect();
-        way.reverse();
-        way
+        path.reverse();
+        path
     }
 }
 
@@ -53,7 +54,7 @@ pub(crate) fn cables(fabric: &Fabric) -> Cables {
     fabric.links.iter().flat_map(|link| [(link.a, link.b), (link.b, link.a)]).collect()
 }
 
-/// A shortest way to one node.
+/// A shortest path to one node.
 #[derive(Serialize)]
 pub(crate) struct Hops<'a> {
     pub target: &'a Node,
@@ -63,16 +64,16 @@ pub(crate) struct Hops<'a> {
     pub hops: Vec<Link>,
 }
 
-/// Finds the way to the node that `name` stands for.
+/// Finds the path to the node that `name` stands for.
 pub(crate) fn hops<'a>(fabric: &'a Fabric, name: &str) -> anyhow::Result<Hops<'a>> {
     let (target, port) = find(fabric, name)?;
     let mut cables = cables(fabric);
     if let Some(port) = port {
         cables.retain(|_, to| to.guid != target.guid || to.port == port);
     }
-    let toll = |guid| (fabric.node(guid)?.kind == NodeType::Switch).then_some(1);
-    let way = Ways::new(fabric.origin, &cables, toll).to(target.guid);
-    if way.is_empty() && target.guid != fabric.origin.guid {
+    let transit_cost = |guid| (fabric.node(guid)?.kind == NodeType::Switch).then_some(1);
+    let path = ShortestPaths::new(fabric.origin, &cables, transit_cost).to(target.guid);
+    if path.is_empty() && target.guid != fabric.origin.guid {
         bail!("no known cables lead to {name:?}");
     }
     let link = |&(a, b): &(End, End)| {
@@ -80,8 +81,8 @@ pub(crate) fn hops<'a>(fabric: &'a Fabric, name: &str) -> anyhow::Result<Hops<'a
         Some(Link { a, b, ..*link })
     };
     let route =
-        way.iter().fold("0".to_owned(), |route, (from, _)| format!("{route},{}", from.port));
-    Ok(Hops { target, route, hops: way.iter().filter_map(link).collect() })
+        path.iter().fold("0".to_owned(), |route, (from, _)| format!("{route},{}", from.port));
+    Ok(Hops { target, route, hops: path.iter().filter_map(link).collect() })
 }
 
 /// Tries a description, a GUID, a LID, and then a description's first word, which by custom is

@@ -33,7 +33,7 @@ fn parse(file: File) -> anyhow::Result<Fabric> {
     Ok(fabric)
 }
 
-/// Whether saving would replace a whole picture with part of one.
+/// Whether saving would replace a complete snapshot with a partial one.
 pub(crate) fn would_lose(path: &Path, fabric: &Fabric) -> bool {
     !fabric.complete && path.is_file() && load(path).is_ok_and(|old| old.complete)
 }

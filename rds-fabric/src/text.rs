@@ -1,7 +1,8 @@
-//! Text that somebody else chose.
+//! Untrusted text, such as the description that a node gives of itself.
 
-use std::fmt::{self, Write};
+use std::fmt;
 
+use rds_text::{escape, escape_json};
 use serde::{Deserialize, Serialize};
 
 /// Text from a node or a snapshot. It displays with control characters escaped.
@@ -29,33 +30,13 @@ impl Text {
 
 impl fmt::Display for Text {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.chars().try_for_each(|c| match is_harmless(c) {
-            true => f.write_char(c),
-            false => write!(f, "{}", c.escape_debug()),
-        })
+        f.write_str(&escape(&self.0))
     }
 }
 
-/// The standard library's idea of printable also leaves out direction overrides and the like.
-fn is_harmless(c: char) -> bool {
-    matches!(c, ' '..='~') || c.escape_debug().len() == 1
-}
-
-/// JSON that is also safe for a terminal: serde_json leaves DEL and C1 controls as they are.
+/// Indented JSON that is safe for a terminal.
 pub(crate) fn to_json(value: &impl Serialize) -> serde_json::Result<String> {
-    let json = serde_json::to_string_pretty(value)? + "\n";
-    if json.bytes().all(|byte| byte < 0x7f) {
-        return Ok(json);
-    }
-    let mut safe = String::with_capacity(json.len());
-    for c in json.chars() {
-        if c == '\n' || is_harmless(c) {
-            safe.push(c);
-        } else {
-            safe.extend(c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
-        }
-    }
-    Ok(safe)
+    Ok(format!("{}\n", escape_json(&serde_json::to_string_pretty(value)?)))
 }
 
 #[cfg(test)]
@@ -73,7 +54,7 @@ mod tests {
     #[test]
     fn json_keeps_the_text_and_holds_no_controls() {
         let json = to_json(&Text::new(NASTY)).unwrap();
-        assert!(json.trim_end().chars().all(is_harmless), "{json:?}");
+        assert_eq!(escape(json.trim_end()), json.trim_end());
         assert_eq!(serde_json::from_str::<String>(&json).unwrap(), NASTY);
     }
 

@@ -20,12 +20,12 @@ pub enum OpenError {
     #[error("no InfiniBand port can be used: {0}. {NO_SUBNET}")]
     Library(LoadError),
     /// The host has no InfiniBand port. This holds what it has instead.
-    #[error("this host has no InfiniBand port{}. {NO_SUBNET}", aside(.0))]
+    #[error("this host has no InfiniBand port{}. {NO_SUBNET}", in_parentheses(.0))]
     NoPort(Vec<String>),
     /// None of the host's InfiniBand ports is the one asked for. This holds those that it has.
-    #[error("no InfiniBand port matches --device and --port{}. {NO_SUBNET}", aside(.0))]
+    #[error("no InfiniBand port matches --device and --port{}. {NO_SUBNET}", in_parentheses(.0))]
     NoMatch(Vec<String>),
-    /// The port is there, but its management interface is not to be had.
+    /// The port is there, but its management interface cannot be opened.
     #[error(
         "cannot open {port}: {cause}; this needs the ib_umad module, and access to /dev/infiniband/umad*, which is usually root's"
     )]
@@ -37,7 +37,7 @@ pub enum OpenError {
     },
 }
 
-fn aside(ports: &[String]) -> String {
+fn in_parentheses(ports: &[String]) -> String {
     if ports.is_empty() { String::new() } else { format!(" (found: {})", ports.join(", ")) }
 }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::io;
 use std::time::SystemTime;
 
-use crate::route::{Cables, Ways};
+use crate::route::{Cables, ShortestPaths};
 use crate::smp::{self, Data, NodeInfo, PortInfo};
 use crate::{
     Attribute, End, Engine, Fabric, Guid, Link, Node, NodeType, Port, Query, QueryError, Route,
@@ -58,14 +58,15 @@ pub fn walk(
 
 fn identify_local(engine: &mut Engine<impl Wire, Task>) -> Result<NodeInfo, WalkError> {
     let query = Query { route: Route::default(), attribute: Attribute::NodeInfo, port: 0 };
-    engine.submit(query, Task { at: End { guid: Guid(0), port: 0 }, ask: Ask::Neighbour });
+    engine
+        .submit(query, Task { at: End { guid: Guid(0), port: 0 }, question: Question::Neighbour });
     let answer = engine.next_outcome()?.map_or(Err(QueryError::Timeout), |(_, _, answer)| answer);
     let data = answer.map_err(|error| WalkError::Local(error.to_string()))?;
     NodeInfo::parse(&data).map_err(WalkError::Local)
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Ask {
+enum Question {
     /// Who is at the other end of this port's cable?
     Neighbour,
     Description,
@@ -79,7 +80,7 @@ enum Ask {
 #[derive(Clone, Copy)]
 struct Task {
     at: End,
-    ask: Ask,
+    question: Question,
 }
 
 struct Failure {
@@ -144,7 +145,7 @@ impl Walk {
         let origin = End { guid: local.guid, port: local.arrival_port };
         let (nodes, cables, tasks, failures, timeouts) = Default::default();
         let mut walk = Self { origin, nodes, cables, tasks, failures, timeouts };
-        walk.arrive(local, Route::default());
+        walk.add_node(local, Route::default());
         walk
     }
 
@@ -162,8 +163,8 @@ impl Walk {
             let Some((query, task, answer)) = engine.next_outcome()? else { return Ok(()) };
             match answer {
                 Ok(data) => self.learn(task, query, &data),
-                Err(_) if task.ask == Ask::SparePort => {}
-                Err(QueryError::Refused(_)) if task.ask == Ask::Fdr10 => {}
+                Err(_) if task.question == Question::SparePort => {}
+                Err(QueryError::Refused(_)) if task.question == Question::Fdr10 => {}
                 Err(error) => self.fail(task, query, error, error == QueryError::Timeout),
             }
             progress(Progress {
@@ -191,19 +192,19 @@ impl Walk {
 
     /// A cable that was crossed from its other end need not be crossed again.
     fn is_needless(&self, task: Task) -> bool {
-        task.ask == Ask::Neighbour && self.cables.contains_key(&task.at)
+        task.question == Question::Neighbour && self.cables.contains_key(&task.at)
     }
 
-    fn query(&self, Task { at, ask }: Task) -> Option<Query> {
+    fn query(&self, Task { at, question }: Task) -> Option<Query> {
         let node = &self.nodes[&at.guid];
-        let (attribute, port) = match ask {
-            Ask::Neighbour => {
+        let (attribute, port) = match question {
+            Question::Neighbour => {
                 let route = node.route.then(at.port)?;
                 return Some(Query { route, attribute: Attribute::NodeInfo, port: 0 });
             }
-            Ask::Description => (Attribute::NodeDescription, 0),
-            Ask::Port | Ask::SparePort => (Attribute::PortInfo, at.port),
-            Ask::Fdr10 => (Attribute::MlnxExtPortInfo, at.port),
+            Question::Description => (Attribute::NodeDescription, 0),
+            Question::Port | Question::SparePort => (Attribute::PortInfo, at.port),
+            Question::Fdr10 => (Attribute::MlnxExtPortInfo, at.port),
         };
         // An adapter's ports are separate agents, so each is asked through its own cable.
         let route = match self.cables.get(&at) {
@@ -216,26 +217,26 @@ impl Walk {
     }
 
     fn fail(&mut self, task: Task, query: Query, error: impl ToString, timed_out: bool) {
-        if timed_out && task.ask != Ask::Neighbour {
+        if timed_out && task.question != Question::Neighbour {
             *self.timeouts.entry(task.at.guid).or_default() += 1;
         }
         self.failures.push(Failure { task, query, error: error.to_string(), timed_out });
     }
 
     fn learn(&mut self, task: Task, query: Query, data: &Data) {
-        let Task { at, ask } = task;
-        if ask == Ask::Neighbour {
-            let met = NodeInfo::parse(data).and_then(|info| self.meet(at, info, &query.route));
+        let Task { at, question } = task;
+        if question == Question::Neighbour {
+            let met = NodeInfo::parse(data).and_then(|info| self.add_link(at, info, &query.route));
             return met.unwrap_or_else(|error| self.fail(task, query, error, false));
         }
         let Some(node) = self.nodes.get_mut(&at.guid) else { return };
         let port = &mut node.ports[usize::from(at.port)];
-        match ask {
-            Ask::Description => node.description = Text::from_field(data),
-            Ask::Fdr10 => port.fdr10 = smp::is_fdr10(data),
+        match question {
+            Question::Description => node.description = Text::from_field(data),
+            Question::Fdr10 => port.fdr10 = smp::is_fdr10(data),
             _ => {
                 port.info = Some(PortInfo(*data));
-                if ask == Ask::Port && at.port != 0 {
+                if question == Question::Port && at.port != 0 {
                     self.follow(at, &PortInfo(*data));
                 }
             }
@@ -245,16 +246,16 @@ impl Walk {
     fn follow(&mut self, at: End, info: &PortInfo) {
         let node = &self.nodes[&at.guid];
         if info.has_link() && (node.is_switch() || at == self.origin) {
-            self.tasks.push_back(Task { at, ask: Ask::Neighbour });
+            self.tasks.push_back(Task { at, question: Question::Neighbour });
         }
         if smp::may_have_fdr10(node.info.vendor_id) && node.port(at.port).speed == Some(Speed::Qdr)
         {
-            self.tasks.push_back(Task { at, ask: Ask::Fdr10 });
+            self.tasks.push_back(Task { at, question: Question::Fdr10 });
         }
     }
 
     /// Records that the cable from `from` leads to the node that `info` describes.
-    fn meet(&mut self, from: End, info: NodeInfo, route: &Route) -> Result<(), String> {
+    fn add_link(&mut self, from: End, info: NodeInfo, route: &Route) -> Result<(), String> {
         let to = End { guid: info.guid, port: info.arrival_port };
         if to.port == 0 {
             return Err("it answered from port 0, which takes no cable".into());
@@ -270,25 +271,26 @@ impl Walk {
         }
         self.cables.insert(to, from);
         if self.cables.insert(from, to).is_none() {
-            self.arrive(info, route.clone());
+            self.add_node(info, route.clone());
         }
         Ok(())
     }
 
-    fn arrive(&mut self, info: NodeInfo, route: Route) {
+    fn add_node(&mut self, info: NodeInfo, route: Route) {
         let NodeInfo { guid, port_guid, arrival_port, ports, .. } = info;
-        let mut plan = |port, ask| self.tasks.push_back(Task { at: End { guid, port }, ask });
+        let mut plan =
+            |port, question| self.tasks.push_back(Task { at: End { guid, port }, question });
         let node = self.nodes.entry(guid).or_insert_with(|| {
-            plan(0, Ask::Description);
+            plan(0, Question::Description);
             if info.kind == NodeType::Switch {
-                (0..=ports).for_each(|port| plan(port, Ask::Port));
+                (0..=ports).for_each(|port| plan(port, Question::Port));
             }
             let ports = vec![FoundPort::default(); usize::from(ports) + 1];
             Found { info, route, description: Text::default(), ports }
         });
         if !node.is_switch() {
             node.ports[usize::from(arrival_port)].guid = Some(port_guid);
-            plan(arrival_port, Ask::Port);
+            plan(arrival_port, Question::Port);
         }
     }
 
@@ -297,15 +299,15 @@ impl Walk {
         if !self.failures.iter().any(|failure| failure.timed_out) {
             return;
         }
-        let toll = |guid| {
+        let transit_cost = |guid| {
             let timeouts = self.timeouts.get(&guid).copied().unwrap_or(0);
             self.nodes[&guid].is_switch().then_some(1 + 8 * timeouts)
         };
-        let ways = Ways::new(self.origin, &self.cables, toll);
+        let paths = ShortestPaths::new(self.origin, &self.cables, transit_cost);
         for (guid, node) in &mut self.nodes {
-            let way = ways.to(*guid);
-            let route = way.iter().try_fold(Route::default(), |route, hop| route.then(hop.0.port));
-            if let Some(route) = route.filter(|_| !way.is_empty()) {
+            let path = paths.to(*guid);
+            let route = path.iter().try_fold(Route::default(), |route, hop| route.then(hop.0.port));
+            if let Some(route) = route.filter(|_| !path.is_empty()) {
                 node.route = route;
             }
         }
@@ -322,8 +324,9 @@ impl Walk {
         for (&guid, node) in self.nodes.iter().filter(|(_, node)| !node.is_switch()) {
             let spare =
                 (1..=node.info.ports).filter(|&n| node.ports[usize::from(n)].guid.is_none());
-            self.tasks
-                .extend(spare.map(|port| Task { at: End { guid, port }, ask: Ask::SparePort }));
+            self.tasks.extend(
+                spare.map(|port| Task { at: End { guid, port }, question: Question::SparePort }),
+            );
         }
     }
 
@@ -363,11 +366,11 @@ impl Walk {
 
 impl Failure {
     fn report(&self) -> Unanswered {
-        let Task { at, ask } = self.task;
+        let Task { at, question } = self.task;
         Unanswered {
             guid: at.guid,
-            port: (ask != Ask::Description).then_some(at.port),
-            neighbour: ask == Ask::Neighbour,
+            port: (question != Question::Description).then_some(at.port),
+            neighbour: question == Question::Neighbour,
             attribute: Text::new(self.query.attribute),
             route: Text::new(&self.query.route),
             error: Text::new(&self.error),

@@ -26,7 +26,7 @@ impl Interrupt {
 }
 
 /// Whether a socket call merely stopped waiting, and can be made again.
-pub(crate) fn is_pause(error: &io::Error) -> bool {
+pub(crate) fn is_retryable(error: &io::Error) -> bool {
     use io::ErrorKind::{Interrupted, TimedOut, WouldBlock};
     matches!(error.kind(), Interrupted | TimedOut | WouldBlock)
 }

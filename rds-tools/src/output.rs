@@ -4,9 +4,8 @@ use std::fmt;
 use std::io::{self, Write};
 
 use anyhow::{Context, Result};
+use rds_text::{escape, escape_json};
 use serde::Serialize;
-
-use crate::text;
 
 /// Whatever read the output has seen enough, as `head` does. It ends the command quietly.
 #[derive(Debug)]
@@ -31,20 +30,20 @@ pub(crate) fn print(text: &str) -> Result<()> {
 
 /// Prints one line, escaped.
 pub(crate) fn line(line: &str) -> Result<()> {
-    print(&format!("{}\n", text::escape(line)))
+    print(&format!("{}\n", escape(line)))
 }
 
 /// Prints an indented JSON document.
 pub(crate) fn json(value: &impl Serialize) -> Result<()> {
-    print(&(text::ascii_json(serde_json::to_string_pretty(value)?) + "\n"))
+    print(&format!("{}\n", escape_json(&serde_json::to_string_pretty(value)?)))
 }
 
 /// Prints JSON on one line.
 pub(crate) fn json_line(value: &impl Serialize) -> Result<()> {
-    print(&(text::ascii_json(serde_json::to_string(value)?) + "\n"))
+    print(&format!("{}\n", escape_json(&serde_json::to_string(value)?)))
 }
 
 /// Prints one line, escaped, on standard error.
 pub(crate) fn note(line: &str) {
-    let _ = io::stderr().write_all(format!("{}\n", text::escape(line)).as_bytes());
+    let _ = io::stderr().write_all(format!("{}\n", escape(line)).as_bytes());
 }

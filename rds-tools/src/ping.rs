@@ -10,7 +10,7 @@ use rds_client::control::{ConnectionState, Report};
 use rds_client::{Daemon, RdsSocket};
 
 use crate::args::{self, Locator};
-use crate::interrupt::{Interrupt, is_pause};
+use crate::interrupt::{Interrupt, is_retryable};
 use crate::{info, output, text};
 
 /// The longest that a signal between two calls can go unnoticed.
@@ -61,7 +61,8 @@ pub fn run(cli: Cli) -> Result<()> {
         times: Times::default(),
     };
     let outcome = pinger.run(&Interrupt::catch()?);
-    // Or the daemon would go on trying to deliver them. A daemon that is gone is not waited for.
+    // Cancel unanswered pings, or the daemon would go on trying to deliver them. The call would
+    // wait for a daemon that is gone, so check first that it is there.
     if !pinger.waiting.is_empty() && Daemon::at(daemon.path()).is_ok() {
         let _ = pinger.socket.cancel_all();
     }
@@ -156,7 +157,7 @@ impl Pinger<'_> {
     fn send(&mut self) -> Result<bool> {
         let now = Instant::now();
         match self.socket.try_send_to(&[], SocketAddr::new(self.ends.1, 0)) {
-            Err(error) if is_pause(&error) => return Ok(false),
+            Err(error) if is_retryable(&error) => return Ok(false),
             result => result.with_context(|| format!("cannot send to {}", self.ends.1))?,
         };
         if self.waiting.is_empty() {
@@ -170,7 +171,7 @@ impl Pinger<'_> {
     fn receive(&mut self, wait: Duration) -> Result<()> {
         self.socket.set_read_timeout(Some(wait))?;
         let from = match self.socket.recv_from(&mut []) {
-            Err(error) if is_pause(&error) => return Ok(()),
+            Err(error) if is_retryable(&error) => return Ok(()),
             result => result?.1,
         };
         let answers = from == SocketAddr::new(self.ends.1, 0);
@@ -183,7 +184,7 @@ impl Pinger<'_> {
         output::line(&format!("{:4}: {} usec", times.count, time.as_micros()))
     }
 
-    /// What the daemon knows about the silence, to follow a sentence.
+    /// What the daemon knows about why there is no answer, as the end of a sentence.
     fn diagnosis(&self) -> String {
         let report = match self.cli.daemon.connect().and_then(|mut daemon| daemon.report()) {
             Ok(report) => report,

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 
-use crate::text::escape;
+use rds_text::escape;
 
 /// Makes a row from values of any printable types.
 macro_rules! row {

@@ -1,33 +1,6 @@
-//! Text for people: escaping, times and short figures.
+//! Text for people: times and short figures.
 
-use std::borrow::Cow;
-use std::fmt::Write;
 use std::time::Duration;
-
-/// Spells out control characters, direction overrides and whatever else does not print.
-pub(crate) fn escape(text: &str) -> Cow<'_, str> {
-    let prints = |c: char| matches!(c, ' '..='~') || c.escape_debug().len() == 1;
-    if text.chars().all(prints) {
-        return text.into();
-    }
-    let spelled = |c: char| if prints(c) { c.to_string() } else { c.escape_debug().to_string() };
-    text.chars().map(spelled).collect()
-}
-
-/// serde_json leaves DEL and the C1 controls as they are, and terminals obey those.
-pub(crate) fn ascii_json(json: String) -> String {
-    if json.bytes().all(|byte| byte < 0x7f) {
-        return json;
-    }
-    let mut ascii = String::with_capacity(json.len());
-    for unit in json.encode_utf16() {
-        match u8::try_from(unit) {
-            Ok(byte @ ..0x7f) => ascii.push(byte.into()),
-            _ => drop(write!(ascii, "\\u{unit:04x}")),
-        }
-    }
-    ascii
-}
 
 /// A figure in at most five characters, such as `999`, `1.23k` or `20.5M`.
 pub(crate) fn short(figure: f64) -> String {
@@ -77,20 +50,6 @@ pub(crate) fn clock(at: &str) -> &str {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    const NASTY: &str = "a\x1b[2J\n\x7f\u{9b}\u{202e}\u{e0001}é'";
-
-    #[test]
-    fn controls_are_spelled_out() {
-        assert_eq!(escape(NASTY), r"a\u{1b}[2J\n\u{7f}\u{9b}\u{202e}\u{e0001}é'");
-    }
-
-    #[test]
-    fn json_is_plain_ascii_with_the_same_meaning() {
-        let json = ascii_json(serde_json::to_string(NASTY).unwrap());
-        assert!(json.bytes().all(|byte| matches!(byte, b' '..=b'~')), "{json:?}");
-        assert_eq!(serde_json::from_str::<String>(&json).unwrap(), NASTY);
-    }
 
     #[test]
     fn figures_keep_their_width_as_they_round_up() {

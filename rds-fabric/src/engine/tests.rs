@@ -88,8 +88,8 @@ fn an_answer_to_another_question_is_ignored_despite_its_id() {
 
 #[test]
 fn endless_strays_do_not_put_off_the_timeout() {
-    struct Babbler(Instant, u32);
-    impl Wire for Babbler {
+    struct Flood(Instant, u32);
+    impl Wire for Flood {
         fn send(&mut self, _: &Packet, _: Duration) -> io::Result<()> {
             Ok(())
         }
@@ -102,7 +102,7 @@ fn endless_strays_do_not_put_off_the_timeout() {
             self.0 + SOON * self.1
         }
     }
-    let mut engine = Engine::new(Babbler(Instant::now(), 0), settings(1, 0));
+    let mut engine = Engine::new(Flood(Instant::now(), 0), settings(1, 0));
     engine.submit(query(1), ());
     assert_eq!(engine.next_outcome().unwrap().unwrap().2, Err(QueryError::Timeout));
 }

@@ -69,7 +69,7 @@ fn a_silent_local_adapter_suggests_the_key() {
 
 #[test]
 fn nonsense_answers_never_panic_or_leave_a_loose_end() {
-    let subnet = diamond();
+    let (subnet, mut links) = (diamond(), 0);
     for seed in 0..500 {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut budget = 300;
@@ -86,5 +86,7 @@ fn nonsense_answers_never_panic_or_leave_a_loose_end() {
         let fabric = walked.unwrap();
         let mut ends = fabric.links.iter().flat_map(|link| [link.a, link.b]);
         assert!(ends.all(|end| fabric.port(end).is_some()), "seed {seed}");
+        links += fabric.links.len();
     }
+    assert!(links >= 30, "the walks found only {links} links");
 }

@@ -104,6 +104,7 @@ impl Topology {
                 node = guid;
             }
         }
+        assert!(!found.nodes.is_empty(), "no node in:\n{output}");
         found
     }
 }

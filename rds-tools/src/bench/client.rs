@@ -17,15 +17,15 @@ use super::ledger::Tally;
 use super::message::{HEADER, Header, Kind};
 use super::progress::Progress;
 use super::report::Latency;
-use crate::interrupt::{Interrupt, is_pause};
+use crate::interrupt::{Interrupt, is_retryable};
 use crate::text;
 
 /// About how many bytes are sent between two looks at the clock.
-const STRIDE_BYTES: usize = 256 << 10;
+const BATCH_BYTES: usize = 256 << 10;
 /// Round trips that touch the queues' pages before any is timed.
 const WARM_UP: u64 = 20;
 /// After Ctrl-C, how long a stream that does not move is still waited for.
-const GRACE: Duration = Duration::from_secs(2);
+const INTERRUPT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// When a test ends, and how fast it may go.
 #[derive(Clone, Copy)]
@@ -66,7 +66,7 @@ pub(super) struct Sender<'a> {
     socket: RdsSocket,
     /// Each receiver, and the number of its next message.
     streams: Vec<(SocketAddr, u64)>,
-    patience: Duration,
+    timeout: Duration,
     interrupt: &'a Interrupt,
 }
 
@@ -74,35 +74,37 @@ impl<'a> Sender<'a> {
     pub fn new(
         socket: RdsSocket,
         peers: &[SocketAddr],
-        patience: Duration,
+        timeout: Duration,
         interrupt: &'a Interrupt,
     ) -> Result<Self> {
         socket.set_read_timeout(Some(TICK))?;
         socket.set_write_timeout(Some(TICK))?;
         socket.set_report_undelivered(true);
-        Ok(Self { socket, streams: peers.iter().map(|&to| (to, 0)).collect(), patience, interrupt })
+        Ok(Self { socket, streams: peers.iter().map(|&to| (to, 0)).collect(), timeout, interrupt })
     }
 
-    /// Repeats a call that times out, until the patience is used up.
+    /// Repeats `call` while it would block, for up to `self.timeout`.
     #[inline]
-    fn persist<R>(&self, peer: SocketAddr, mut call: impl FnMut() -> io::Result<R>) -> Result<R> {
+    fn retry<R>(&self, peer: SocketAddr, mut call: impl FnMut() -> io::Result<R>) -> Result<R> {
         let mut since = None;
         loop {
             match call() {
                 Ok(result) => return Ok(result),
-                Err(error) => self.bear(error, peer, *since.get_or_insert_with(Instant::now))?,
+                Err(error) => {
+                    self.check_retry(error, peer, *since.get_or_insert_with(Instant::now))?
+                }
             }
         }
     }
 
     #[cold]
-    fn bear(&self, error: io::Error, peer: SocketAddr, since: Instant) -> Result<()> {
+    fn check_retry(&self, error: io::Error, peer: SocketAddr, since: Instant) -> Result<()> {
         if error.kind() == io::ErrorKind::ConnectionRefused {
             return Err(anyhow!("{error}; is `rds-bench --serve {}` running there?", peer.ip()));
         }
-        ensure!(is_pause(&error), "cannot exchange messages with {peer}: {error}");
+        ensure!(is_retryable(&error), "cannot exchange messages with {peer}: {error}");
         let waited = since.elapsed();
-        let limit = if self.interrupt.is_raised() { GRACE } else { self.patience };
+        let limit = if self.interrupt.is_raised() { INTERRUPT_TIMEOUT } else { self.timeout };
         let hint = "rds-info -d shows why connections drop";
         ensure!(waited < limit, "{peer} has not responded for {}; {hint}", text::span(waited));
         Ok(())
@@ -112,16 +114,16 @@ impl<'a> Sender<'a> {
     fn send(&self, to: SocketAddr, header: Header) -> Result<()> {
         let word = header.bytes();
         let parts = [IoSlice::new(&word), IoSlice::new(header.body().unwrap_or_default())];
-        self.persist(to, || self.socket.send_vectored(&parts, Some(to))).map(drop)
+        self.retry(to, || self.socket.send_vectored(&parts, Some(to))).map(drop)
     }
 
-    fn tell_all(&self, kind: Kind) -> Result<()> {
+    fn send_to_all(&self, kind: Kind) -> Result<()> {
         let mut streams = self.streams.iter();
         streams.try_for_each(|&(to, next)| self.send(to, Header::new(kind, next, HEADER)))
     }
 
     /// The body of one answer of this kind from each receiver.
-    fn hear_all(&self, kind: Kind) -> Result<Vec<Vec<u8>>> {
+    fn receive_from_all(&self, kind: Kind) -> Result<Vec<Vec<u8>>> {
         let mut silent: BTreeSet<_> = self.streams.iter().map(|&(peer, _)| peer).collect();
         let mut bodies = Vec::new();
         while let Some(&peer) = silent.first() {
@@ -129,7 +131,7 @@ impl<'a> Sender<'a> {
                 let answer = Header::split(message).filter(|(h, _)| h.kind() == Some(kind));
                 bodies.extend(answer.filter(|_| silent.remove(&from)).map(|(_, b)| b.to_vec()));
             };
-            self.persist(peer, || self.socket.recv_with(&mut take))?;
+            self.retry(peer, || self.socket.recv_with(&mut take))?;
         }
         Ok(bodies)
     }
@@ -141,7 +143,7 @@ impl<'a> Sender<'a> {
         };
         let start = Instant::now();
         self.send(peer, header)?;
-        let intact = self.persist(peer, || self.socket.recv_with(is_echo))?;
+        let intact = self.retry(peer, || self.socket.recv_with(is_echo))?;
         ensure!(intact, "the answer to round trip {number} is not what was sent");
         Ok(start.elapsed())
     }
@@ -149,11 +151,11 @@ impl<'a> Sender<'a> {
 
 /// Opens every stream.
 pub(super) fn greet(senders: &[Sender<'_>]) -> Result<()> {
-    senders.iter().try_for_each(|sender| sender.tell_all(Kind::Hello))?;
-    senders.iter().try_for_each(|sender| sender.hear_all(Kind::Ready).map(drop))
+    senders.iter().try_for_each(|sender| sender.send_to_all(Kind::Hello))?;
+    senders.iter().try_for_each(|sender| sender.receive_from_all(Kind::Ready).map(drop))
 }
 
-/// Sends `burst` messages on each stream in turn, then waits for the receivers' verdicts.
+/// Sends `burst` messages on each stream in turn, then waits for the receivers' tallies.
 pub(super) fn stream(
     senders: &mut [Sender<'_>],
     sizes: Sizes,
@@ -162,10 +164,10 @@ pub(super) fn stream(
     progress: &Progress,
 ) -> Result<Tally> {
     let (start, interrupt) = (Instant::now(), senders[0].interrupt);
-    let stride = (STRIDE_BYTES / sizes.most).clamp(1, 1024) as u64;
+    let batch = (BATCH_BYTES / sizes.most).clamp(1, 1024) as u64;
     let mut random = fastrand::Rng::new();
     let (mut sent, mut which, mut stream, mut in_burst) = (0, 0, 0, 0);
-    while let due @ 1.. = limits.allow(start, sent, stride, interrupt) {
+    while let due @ 1.. = limits.allow(start, sent, batch, interrupt) {
         for _ in 0..due {
             let sender = &mut senders[which];
             let (to, number) = sender.streams[stream];
@@ -179,17 +181,17 @@ pub(super) fn stream(
         sent += due;
         progress.add(due);
     }
-    senders.iter().try_for_each(|sender| sender.tell_all(Kind::End))?;
+    senders.iter().try_for_each(|sender| sender.send_to_all(Kind::End))?;
     let mut tallies = Vec::new();
     for sender in senders.iter() {
-        for body in sender.hear_all(Kind::Tally)? {
+        for body in sender.receive_from_all(Kind::Tally)? {
             tallies.push(serde_json::from_slice(&body).context("a receiver's tally is corrupt")?);
         }
     }
     Ok(Tally { sent, ..tallies.into_iter().sum() })
 }
 
-/// Advances one digit of an odometer, and says whether it carries.
+/// Adds one to `digit` modulo `base`, and says whether it wrapped to zero.
 #[inline]
 fn wraps(digit: &mut usize, base: usize) -> bool {
     *digit = if *digit + 1 == base { 0 } else { *digit + 1 };
@@ -212,7 +214,7 @@ pub(super) fn round_trips(
         progress.add(1);
     }
     // The receiver forgets the stream that the greeting opened.
-    sender.tell_all(Kind::End)?;
-    sender.hear_all(Kind::Tally)?;
+    sender.send_to_all(Kind::End)?;
+    sender.receive_from_all(Kind::Tally)?;
     Ok(Latency::new(sizes, &nanoseconds))
 }

@@ -17,7 +17,7 @@ use rds_client::Daemon;
 use tempfile::TempDir;
 
 use super::cli::{Cli, Spawn};
-use super::topology::Site;
+use super::site::Site;
 use crate::interrupt::Interrupt;
 
 /// Addresses for each value of the third byte, which keeps clear of `.0` and `.255`.
@@ -96,7 +96,7 @@ impl Drop for Daemons {
     }
 }
 
-/// A random run of loopback addresses, away from 127.0.0.1, so that other daemons are not met.
+/// A random run of loopback addresses, away from 127.0.0.1, to avoid those of other daemons.
 fn addresses(count: usize) -> Vec<IpAddr> {
     let (second, third) = (fastrand::u8(1..255), fastrand::usize(..256 - count / HOSTS));
     let nth = |n| Ipv4Addr::new(127, second, (third + n / HOSTS) as u8, (1 + n % HOSTS) as u8);
@@ -119,7 +119,8 @@ fn program() -> PathBuf {
     near.into_iter().find(|path| path.is_absolute() && path.is_file()).unwrap_or("rdsd".into())
 }
 
-/// Ctrl-C must not reach the daemon before the stream has drained, and `kill -9` must not leave it.
+/// Gives the daemon its own process group, so that Ctrl-C does not end it before the stream has
+/// drained, and has the kernel end it if this process is killed.
 #[allow(unsafe_code)]
 fn tie_to_this_process(command: &mut Command) {
     command.process_group(0);

@@ -11,6 +11,7 @@ mod message;
 mod progress;
 mod report;
 mod server;
+mod site;
 mod topology;
 
 use std::net::SocketAddr;

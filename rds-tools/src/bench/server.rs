@@ -14,11 +14,11 @@ use rds_client::RdsSocket;
 use super::TICK;
 use super::ledger::Ledger;
 use super::message::{HEADER, Header, Kind};
-use crate::interrupt::is_pause;
+use crate::interrupt::is_retryable;
 
 /// Messages taken from one socket before the next has its turn.
 const BATCH: usize = 4096;
-/// Bounds what senders that never finish can leave behind.
+/// Limits the memory held for senders that never end their streams.
 const MAX_STREAMS: usize = 1 << 17;
 /// How many [`TICK`]s an answer waits for room.
 const ANSWER_TICKS: usize = 100;
@@ -67,7 +67,7 @@ struct Port<'a> {
 impl Port<'_> {
     fn receive(&mut self) -> Result<()> {
         match self.socket.recv_batch(BATCH, |message, from| self.take(message, from)) {
-            Err(error) if !is_pause(&error) => Err(error).context("cannot receive"),
+            Err(error) if !is_retryable(&error) => Err(error).context("cannot receive"),
             _ => Ok(()),
         }
     }
@@ -118,7 +118,7 @@ impl Port<'_> {
         let _ = self.socket.set_nonblocking(false);
         for _ in (0..ANSWER_TICKS).take_while(|_| !self.done.load(Ordering::Relaxed)) {
             match self.socket.send_vectored(&[IoSlice::new(&word), IoSlice::new(body)], Some(to)) {
-                Err(error) if is_pause(&error) => {}
+                Err(error) if is_retryable(&error) => {}
                 _ => break,
             }
         }

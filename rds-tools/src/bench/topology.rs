@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -11,21 +10,8 @@ use rds_client::{Daemon, RdsSocket};
 use super::cli::{Cli, Place};
 use super::daemons::Daemons;
 use super::report::Shape;
-use crate::args;
+use super::site::Site;
 use crate::interrupt::Interrupt;
-
-/// Where one socket goes.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Site {
-    pub address: IpAddr,
-    pub daemon: PathBuf,
-}
-
-impl Site {
-    fn bind(&self) -> Result<RdsSocket> {
-        args::bind(&self.daemon, self.address, 0)
-    }
-}
 
 pub(super) struct Topology {
     senders: Vec<Site>,

@@ -92,7 +92,7 @@ pub(super) fn summary(report: &Report) -> String {
     if let Some(Entry { local, remote, drop, .. }) = entries.last() {
         let whose = remote.map_or(format!("on {local}"), |remote| format!("{local} -> {remote}"));
         let latest = format!("Latest: {whose}, {}", cause(drop));
-        text += &format!("\n{}\nAdvice: {}\n", text::escape(&latest), advice(&drop.reason));
+        text += &format!("\n{}\nAdvice: {}\n", rds_text::escape(&latest), advice(&drop.reason));
     }
     text
 }

@@ -1,11 +1,18 @@
-//! What `--watch` shows, as lines of text for a screen of any size.
+//! What `--watch` shows, on a screen of any size.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
+use ratatui::buffer::Buffer;
+use ratatui::layout::Constraint::{Fill, Length};
+use ratatui::layout::{Layout, Rect};
+use ratatui::style::{Color, Style};
+use ratatui::text::Line;
+use ratatui::widgets::{self, Table, Widget};
 use rds_client::control::{ConnectionReport, ConnectionState, Report};
+use textwrap::WordSplitter;
 
 use super::drops;
 use crate::text::{self, counted, short};
@@ -13,22 +20,17 @@ use crate::text::{self, counted, short};
 /// The longest IPv4 address. Longer ones lose their start before a needed column is left out.
 const ADDRESS_WIDTH: usize = 15;
 
+const PLAIN: Style = Style::new();
+const TITLE: Style = PLAIN.bold();
+const HEADING: Style = PLAIN.reversed();
+const WARNING: Style = PLAIN.fg(Color::Yellow);
+const ALARM: Style = PLAIN.fg(Color::LightRed);
+
 /// One answer from the daemon.
 pub(super) struct Sample {
     pub at: Instant,
     pub report: Report,
 }
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Tone {
-    Plain,
-    Title,
-    Heading,
-    Warning,
-    Alarm,
-}
-
-type Line = (Tone, String);
 
 #[derive(Clone, Copy, Default, strum::Display)]
 #[strum(serialize_all = "lowercase")]
@@ -57,11 +59,11 @@ impl Row<'_> {
         (self.rates[0] + self.rates[1]) as u64
     }
 
-    fn tone(&self) -> Tone {
+    fn style(&self) -> Style {
         match self.connection {
-            c if c.state != ConnectionState::Up => Tone::Alarm,
-            c if c.paused || c.congested_ports > 0 => Tone::Warning,
-            _ => Tone::Plain,
+            c if c.state != ConnectionState::Up => ALARM,
+            c if c.paused || c.congested_ports > 0 => WARNING,
+            _ => PLAIN,
         }
     }
 
@@ -151,46 +153,39 @@ impl View {
         self.page as isize
     }
 
-    /// Exactly `height` lines of `width` characters, escaped.
-    pub fn lines(&mut self, width: usize, height: usize) -> Vec<Line> {
+    /// Draws, from the top: the summary, the connections, the recent drops and the keys.
+    pub fn render(&mut self, area: Rect, buffer: &mut Buffer) {
         let empty = Report::default();
         let report = self.sample.as_ref().map_or(&empty, |sample| &sample.report);
-        let mut lines = self.header(report, width);
-        let recent = recent_drops(report, width, height / 6);
+        let summary = self.summary(report, area.width.into());
+        let recent = recent_drops(report, area.width.into(), usize::from(area.height / 6));
+        let heights =
+            [Length(summary.len() as u16), Fill(1), Length(recent.len() as u16), Length(1)];
+        let [top, middle, bottom, footer] = Layout::vertical(heights).areas(area);
+
         let count = report.connections.len();
-        self.page = height.saturating_sub(lines.len() + recent.len() + 2);
+        self.page = middle.height.saturating_sub(1).into();
         self.first = self.first.min(count.saturating_sub(self.page));
         let shown = self.first..count.min(self.first + self.page);
-
-        let rows = self.rows(report);
-        let layout = Layout::new(report, width);
-        lines.push((
-            Tone::Heading,
-            layout.line(["Local", "Remote"].map(Into::into), |c| c.0.into()),
-        ));
-        lines.extend(rows[shown.clone()].iter().map(|row| {
-            let ends = [row.connection.local, row.connection.remote].map(|end| end.to_string());
-            (row.tone(), layout.line(ends, |column| column.2(row)))
-        }));
-        if count == 0 {
-            lines.push((Tone::Plain, "No connections. The first send to a peer makes one.".into()));
+        table(report, &self.rows(report)[shown.clone()], area.width.into()).render(middle, buffer);
+        if let (0, Some(row)) = (count, middle.rows().nth(1)) {
+            let hint = "No connections. The first send to a peer makes one.";
+            render_lines([(PLAIN, hint.into())], row, buffer);
         }
-        lines.resize(height.saturating_sub(recent.len() + 1), (Tone::Plain, String::new()));
-        lines.extend(recent);
         let (from, to, order) = ((shown.start + 1).min(shown.end), shown.end, self.order);
         let keys = "q quit  s sort  Up Down PgUp PgDn scroll";
-        lines.push((Tone::Heading, format!("{from}-{to} of {count} by {order}   {keys}")));
-        lines.truncate(height);
-        lines.into_iter().map(|(tone, line)| (tone, fit(&line, width))).collect()
+        let status = format!("{from}-{to} of {count} by {order}   {keys}");
+        render_lines(summary, top, buffer);
+        render_lines(recent, bottom, buffer);
+        render_lines([(HEADING, status)], footer, buffer);
     }
 
-    fn header(&self, report: &Report, width: usize) -> Vec<Line> {
+    fn summary(&self, report: &Report, width: usize) -> Vec<(Style, String)> {
         if let Some(failure) = &self.failure {
-            let text = format!("Not updating: {failure}");
-            return wrap(&text, width).into_iter().map(|line| (Tone::Alarm, line)).collect();
+            return wrap(ALARM, &format!("Not updating: {failure}"), width);
         }
         if self.sample.is_none() {
-            return vec![(Tone::Warning, "Waiting for rdsd to answer".into())];
+            return vec![(WARNING, "Waiting for rdsd to answer".into())];
         }
         let up = report.connections.iter().filter(|c| c.state == ConnectionState::Up).count();
         let congested = report.sockets.iter().filter(|socket| socket.congested).count();
@@ -202,11 +197,11 @@ impl View {
         let now = humantime::format_rfc3339(std::time::SystemTime::now() - self.age()).to_string();
         vec![
             (
-                Tone::Title,
+                TITLE,
                 format!("rdsd pid {pid}: {connections}, {up} up; {sockets}, {congested} congested"),
             ),
             (
-                Tone::Plain,
+                PLAIN,
                 format!(
                     "{} UTC   sent {tx} msg/s, {tx_bytes}B/s   received {rx} msg/s, {rx_bytes}B/s",
                     text::clock(&now)
@@ -226,11 +221,7 @@ impl View {
         let mut rows: Vec<_> = rows.collect();
         match self.order {
             Order::Trouble => rows.sort_by_key(|row| {
-                Reverse((
-                    row.tone() == Tone::Alarm,
-                    row.tone() == Tone::Warning,
-                    row.messages() > 0,
-                ))
+                Reverse((row.style() == ALARM, row.style() == WARNING, row.messages() > 0))
             }),
             Order::Rate => rows.sort_by_key(|row| Reverse(row.messages())),
             Order::Drops => rows.sort_by_key(|row| Reverse(row.drops())),
@@ -245,70 +236,72 @@ fn totals(c: &ConnectionReport) -> ((IpAddr, IpAddr, u8), [u64; 4]) {
     ((c.local, c.remote, c.tos), totals)
 }
 
-/// The widths of the two addresses, and the columns that fit beside them.
-struct Layout {
-    ends: [usize; 2],
-    columns: &'static [Column],
+/// The two addresses, and as many whole columns as fit beside them in `width`.
+fn table(report: &Report, rows: &[Row<'_>], width: usize) -> Table<'static> {
+    let span = |count: usize| COLUMNS[..count].iter().map(|c| c.1 + 1).sum::<usize>() + 1;
+    let most = (width.saturating_sub(span(NEEDED)) / 2).max(ADDRESS_WIDTH);
+    let longest = |end: fn(&ConnectionReport) -> IpAddr| {
+        let lengths = report.connections.iter().map(|c| end(c).to_string().len());
+        lengths.fold("Remote".len(), usize::max).min(most).min(width.saturating_sub(1) / 2).max(1)
+    };
+    let (local, remote) = (longest(|c| c.local), longest(|c| c.remote));
+    let fitting = (1..=COLUMNS.len()).take_while(|&n| local + remote + span(n) <= width).count();
+    let columns = &COLUMNS[..fitting];
+
+    let line = |ends: [String; 2], cell: &dyn Fn(&Column) -> String| {
+        let cells = columns.iter().map(|c| Line::from(fit(&cell(c), c.1)).right_aligned());
+        widgets::Row::new(ends.map(Line::from).into_iter().chain(cells))
+    };
+    let rows = rows.iter().map(|row| {
+        let ends = [tail(row.connection.local, local), tail(row.connection.remote, remote)];
+        line(ends, &|column| column.2(row)).style(row.style())
+    });
+    let widths = [local, remote].into_iter().chain(columns.iter().map(|column| column.1));
+    Table::new(rows, widths.map(|width| width as u16))
+        .header(line(["Local", "Remote"].map(Into::into), &|c| c.0.into()).style(HEADING))
 }
 
-impl Layout {
-    fn new(report: &Report, width: usize) -> Self {
-        let span = |count: usize| COLUMNS[..count].iter().map(|c| c.1 + 1).sum::<usize>() + 1;
-        let most = (width.saturating_sub(span(NEEDED)) / 2).max(ADDRESS_WIDTH);
-        let longest = |end: fn(&ConnectionReport) -> IpAddr| {
-            let lengths = report.connections.iter().map(|c| end(c).to_string().len());
-            lengths.fold("Remote".len(), usize::max).min(most)
-        };
-        let ends = [longest(|c| c.local), longest(|c| c.remote)];
-        let fitting = (1..=COLUMNS.len()).take_while(|&n| ends[0] + ends[1] + span(n) <= width);
-        Self { ends, columns: &COLUMNS[..fitting.count()] }
-    }
-
-    fn line(&self, ends: [String; 2], cell: impl Fn(&Column) -> String) -> String {
-        let ends = ends.iter().zip(self.ends).map(|(end, width)| match end.len() > width {
-            true => format!("~{}", &end[end.len() + 1 - width..]),
-            false => format!("{end:<width$}"),
-        });
-        let cells = self.columns.iter().map(|column| format!("{:>1$}", cell(column), column.1));
-        ends.chain(cells).collect::<Vec<_>>().join(" ")
-    }
+/// Cuts an address at its start, since the end is what tells hosts apart.
+fn tail(address: IpAddr, width: usize) -> String {
+    let text = address.to_string();
+    if text.len() > width { format!("~{}", &text[text.len() + 1 - width..]) } else { text }
 }
 
 /// Up to `most` drops, newest first, under a heading and above the advice for the newest.
-fn recent_drops(report: &Report, width: usize, most: usize) -> Vec<Line> {
+fn recent_drops(report: &Report, width: usize, most: usize) -> Vec<(Style, String)> {
     let entries = drops::entries(report);
     let Some(latest) = entries.last().filter(|_| most > 0) else { return Vec::new() };
-    let mut lines = vec![(Tone::Heading, "Recent drops".into())];
+    let mut lines = vec![(HEADING, "Recent drops".into())];
     lines.extend(entries.iter().rev().take(most).map(|entry| {
         let (at, peer) = (text::clock(&entry.drop.at), entry.remote.unwrap_or(entry.local));
         let times =
             if entry.drop.count > 1 { format!("{}x ", entry.drop.count) } else { "".into() };
-        (Tone::Plain, format!("{at} {peer} {times}{}", drops::cause(entry.drop)))
+        (PLAIN, format!("{at} {peer} {times}{}", drops::cause(entry.drop)))
     }));
     let advice = format!("{}: {}", latest.drop.reason, drops::advice(&latest.drop.reason));
-    lines.extend(wrap(&advice, width).into_iter().map(|line| (Tone::Warning, line)));
+    lines.extend(wrap(WARNING, &advice, width));
     lines
 }
 
-fn wrap(text: &str, width: usize) -> Vec<String> {
-    let mut lines: Vec<String> = Vec::new();
-    for word in text.split(' ') {
-        match lines.last_mut().filter(|line| line.len() + 1 + word.len() <= width) {
-            Some(line) => line.extend([" ", word]),
-            None => lines.push(word.into()),
-        }
-    }
-    lines
+fn wrap(style: Style, text: &str, width: usize) -> Vec<(Style, String)> {
+    let options = textwrap::Options::new(width).word_splitter(WordSplitter::NoHyphenation);
+    let text = rds_text::escape(text);
+    textwrap::wrap(&text, options).into_iter().map(|line| (style, line.into())).collect()
 }
 
-/// A line that is cut ends in `~`, so that half a number does not pass for a whole one.
-fn fit(line: &str, width: usize) -> String {
-    let mut line: Vec<_> = text::escape(line).chars().collect();
-    if width > 0 && line.len() > width {
-        line[width - 1] = '~';
+fn render_lines(lines: impl IntoIterator<Item = (Style, String)>, area: Rect, buffer: &mut Buffer) {
+    for ((style, text), row) in lines.into_iter().zip(area.rows()) {
+        Line::styled(fit(&text, row.width.into()), style).render(row, buffer);
     }
-    line.resize(width, ' ');
-    line.into_iter().collect()
+}
+
+/// Escapes `text`. A cut is marked with `~`, so that half a number does not pass for a whole one.
+fn fit(text: &str, width: usize) -> String {
+    let text = rds_text::escape(text);
+    if text.chars().count() <= width {
+        return text.into();
+    }
+    text.chars().take(width.saturating_sub(1)).chain(['~']).collect()
 }
 
 #[cfg(test)]
@@ -331,44 +324,65 @@ mod tests {
         view
     }
 
-    fn words(line: &Line) -> String {
-        line.1.split_whitespace().collect::<Vec<_>>().join(" ")
+    fn draw(view: &mut View, width: u16, height: u16) -> Buffer {
+        let mut buffer = Buffer::empty(Rect::new(0, 0, width, height));
+        view.render(buffer.area, &mut buffer);
+        buffer
+    }
+
+    fn lines(view: &mut View, width: u16, height: u16) -> Vec<String> {
+        let buffer = draw(view, width, height);
+        (0..height).map(|y| (0..width).map(|x| buffer[(x, y)].symbol()).collect()).collect()
+    }
+
+    fn words(line: &str) -> String {
+        line.split_whitespace().collect::<Vec<_>>().join(" ")
     }
 
     #[test]
     fn eighty_columns_hold_what_is_needed_with_trouble_first() {
-        let lines = view("192.168.200.200").lines(80, 24);
-        assert_eq!(words(&lines[2]), "Local Remote Tos State Tx/s Rx/s RTT Queued Cong Drops");
-        assert_eq!(words(&lines[3]), "192.168.200.200 192.168.105.100 0 down 0 0 - 0 0 1");
-        assert_eq!(words(&lines[4]), "192.168.200.200 192.168.107.100 0 up 1.50M 0 - 0 0 0");
-        assert_eq!(words(&lines[20]), r"03:04:05 192.168.105.100 hb_timeout (\u{1b}[2J)");
-        let lines = view("2001:db8:1111:2222:3333:4444:5555:6666").lines(80, 24);
-        assert_eq!(words(&lines[3]), "~4444:5555:6666 192.168.105.100 0 down 0 0 - 0 0 1");
+        let screen = lines(&mut view("192.168.200.200"), 80, 24);
+        assert_eq!(words(&screen[2]), "Local Remote Tos State Tx/s Rx/s RTT Queued Cong Drops");
+        assert_eq!(words(&screen[3]), "192.168.200.200 192.168.105.100 0 down 0 0 - 0 0 1");
+        assert_eq!(words(&screen[4]), "192.168.200.200 192.168.107.100 0 up 1.50M 0 - 0 0 0");
+        assert_eq!(words(&screen[20]), r"03:04:05 192.168.105.100 hb_timeout (\u{1b}[2J)");
+        let screen = lines(&mut view("2001:db8:1111:2222:3333:4444:5555:6666"), 80, 24);
+        assert_eq!(words(&screen[3]), "~4444:5555:6666 192.168.105.100 0 down 0 0 - 0 0 1");
     }
 
     #[test]
     fn a_line_that_is_cut_says_so() {
-        assert_eq!([3, 4, 5].map(|width| fit("3.25", width)), ["3.~", "3.25", "3.25 "]);
+        assert_eq!([3, 4, 5].map(|width| fit("3.25", width)), ["3.~", "3.25", "3.25"]);
     }
 
     #[test]
     fn scrolling_stops_at_the_ends() {
         let mut view = view("10.0.0.1");
         view.scroll(isize::MAX);
-        assert!(view.lines(80, 24)[23].1.starts_with("985-1000 of 1000"));
+        assert!(lines(&mut view, 80, 24)[23].starts_with("985-1000 of 1000"));
         view.scroll(isize::MIN);
-        assert!(view.lines(80, 24)[23].1.starts_with("1-16 of 1000"));
+        assert!(lines(&mut view, 80, 24)[23].starts_with("1-16 of 1000"));
     }
 
     #[test]
-    fn every_size_is_filled_exactly() {
+    fn a_wide_screen_adds_columns_and_trouble_is_coloured() {
+        let mut view = view("10.0.0.1");
+        let screen = lines(&mut view, 140, 24);
+        assert!(words(&screen[2]).ends_with("Drops TxB/s RxB/s Trans Peer Last drop"));
+        assert!(words(&screen[3]).ends_with("1 0 0 tcp rdsd hb_timeout"));
+        let buffer = draw(&mut view, 140, 24);
+        assert_eq!([3, 4].map(|y| buffer[(0, y)].fg), [Color::LightRed, Color::Reset]);
+    }
+
+    #[test]
+    fn every_size_starts_with_the_summary() {
         let mut failed = view("::1");
         failed.update(Err("gone".into()));
-        for mut view in [View::default(), view("10.0.0.1"), failed] {
+        for (mut view, start) in [(View::default(), "Wa"), (view("10.0.0.1"), "rd"), (failed, "No")]
+        {
             for (width, height) in [(0, 0), (1, 1), (3, 7), (40, 5), (80, 24), (300, 1200)] {
-                let lines = view.lines(width, height);
-                assert_eq!(lines.len(), height);
-                assert!(lines.iter().all(|(_, line)| line.chars().count() == width));
+                let screen = lines(&mut view, width, height);
+                assert!(width < 3 || screen[0].starts_with(start), "{screen:?}");
             }
         }
     }

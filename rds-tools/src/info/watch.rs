@@ -1,6 +1,7 @@
 //! `--watch`: the terminal, the keys and the polling. [`super::screen`] says what is shown.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal};
+use std::mem::ManuallyDrop;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Sender};
 use std::thread;
@@ -8,19 +9,22 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
-use crossterm::style::{PrintStyledContent, Stylize};
-use crossterm::terminal::{self, Clear, ClearType};
-use crossterm::{cursor, execute, queue};
+use crossterm::style::Colored;
+use crossterm::{cursor, execute, terminal};
+use ratatui::backend::CrosstermBackend;
+use ratatui::layout::Rect;
+use ratatui::style::Color;
+use ratatui::{DefaultTerminal, Frame, Terminal, TerminalOptions, Viewport};
 use rds_client::Daemon;
 
 use super::Peers;
-use super::screen::{Sample, Tone, View};
+use super::screen::{Sample, View};
 use crate::interrupt::Interrupt;
 
 /// How long a signal can go unnoticed.
 const TICK: Duration = Duration::from_millis(100);
 
-enum News {
+enum Input {
     Daemon(Box<Result<Sample, String>>),
     Terminal(io::Result<Event>),
 }
@@ -29,40 +33,41 @@ pub(super) fn run(daemon: &Path, peers: Peers, interval: Duration) -> Result<()>
     let needs = "--watch needs a terminal; --events and --json suit a pipe";
     ensure!(io::stdout().is_terminal(), needs);
     let interrupt = Interrupt::catch()?;
-    let _terminal = Terminal::take_over()?;
+    let _restore = Restore;
+    let mut terminal = open_terminal()?;
     // Each source has a thread: a daemon can be stuck, and once the terminal has hung up
     // `event::read` never returns.
-    let (sender, news) = mpsc::channel();
+    let (sender, inputs) = mpsc::channel();
     let (daemon, keys) = (daemon.to_owned(), sender.clone());
     thread::spawn(move || poll(daemon, &peers, interval, &sender));
-    thread::spawn(move || while keys.send(News::Terminal(event::read())).is_ok() {});
+    thread::spawn(move || while keys.send(Input::Terminal(event::read())).is_ok() {});
 
     let mut view = View::default();
-    draw(&mut view)?;
+    terminal.draw(|frame| draw(&mut view, frame))?;
     while !interrupt.is_raised() {
-        let Ok(first) = news.recv_timeout(TICK) else { continue };
-        for item in [first].into_iter().chain(news.try_iter()) {
+        let Ok(first) = inputs.recv_timeout(TICK) else { continue };
+        for item in [first].into_iter().chain(inputs.try_iter()) {
             match item {
-                News::Daemon(sample) => view.update(*sample),
-                News::Terminal(event) => match event? {
+                Input::Daemon(sample) => view.update(*sample),
+                Input::Terminal(event) => match event? {
                     Event::Key(key) if quits(key) => return Ok(()),
                     Event::Key(key) => press(&mut view, key.code),
                     _ => {}
                 },
             }
         }
-        draw(&mut view)?;
+        terminal.draw(|frame| draw(&mut view, frame))?;
     }
     Ok(())
 }
 
 /// Connects afresh each time, and so follows a daemon through its restarts.
-fn poll(path: PathBuf, peers: &Peers, interval: Duration, to: &Sender<News>) {
+fn poll(path: PathBuf, peers: &Peers, interval: Duration, to: &Sender<Input>) {
     loop {
         let report = Daemon::at(&path).and_then(|mut daemon| daemon.report());
         let sample =
             report.map(|report| Sample { at: Instant::now(), report: peers.narrow(report) });
-        if to.send(News::Daemon(Box::new(sample.map_err(|error| error.to_string())))).is_err() {
+        if to.send(Input::Daemon(Box::new(sample.map_err(|error| error.to_string())))).is_err() {
             return;
         }
         thread::sleep(interval);
@@ -87,52 +92,40 @@ fn press(view: &mut View, key: KeyCode) {
     }
 }
 
-fn draw(view: &mut View) -> io::Result<()> {
-    // A serial console reports no size.
-    let size = terminal::size().ok().filter(|&(width, height)| width > 0 && height > 0);
-    let (width, height) = size.unwrap_or((80, 24));
-    let mut frame = Vec::new();
-    for (row, (tone, text)) in (0..).zip(view.lines(width.into(), height.into())) {
-        let styled = match tone {
-            Tone::Plain => text.stylize(),
-            Tone::Title => text.bold(),
-            Tone::Heading => text.reverse(),
-            Tone::Warning => text.dark_yellow(),
-            Tone::Alarm => text.red(),
-        };
-        queue!(frame, cursor::MoveTo(0, row), PrintStyledContent(styled))?;
-    }
-    let mut out = io::stdout().lock();
-    out.write_all(&frame)?;
-    out.flush()
-}
-
-/// Puts the terminal back when dropped.
-struct Terminal;
-
-impl Terminal {
-    fn take_over() -> io::Result<Self> {
-        terminal::enable_raw_mode()?;
-        let taken = Self;
-        execute!(
-            io::stdout(),
-            terminal::EnterAlternateScreen,
-            terminal::DisableLineWrap,
-            cursor::Hide,
-            Clear(ClearType::All)
-        )?;
-        Ok(taken)
+fn draw(view: &mut View, frame: &mut Frame<'_>) {
+    let (area, buffer) = (frame.area(), frame.buffer_mut());
+    view.render(area, buffer);
+    // Under `NO_COLOR`, crossterm turns a change of colour into a reset of bold and reverse too.
+    if Colored::ansi_color_disabled() {
+        buffer.set_style(area, Color::Reset);
     }
 }
 
-impl Drop for Terminal {
+/// Enters raw mode and the alternate screen. The result is never dropped, because ratatui then
+/// panics if the terminal has hung up; [`Restore`] cleans up instead.
+fn open_terminal() -> io::Result<ManuallyDrop<DefaultTerminal>> {
+    terminal::enable_raw_mode()?;
+    execute!(
+        io::stdout(),
+        terminal::EnterAlternateScreen,
+        terminal::DisableLineWrap,
+        terminal::Clear(terminal::ClearType::All)
+    )?;
+    let viewport = match terminal::size() {
+        Ok((1.., 1..)) => Viewport::Fullscreen,
+        // A serial console reports no size.
+        _ => Viewport::Fixed(Rect::new(0, 0, 80, 24)),
+    };
+    let backend = CrosstermBackend::new(io::stdout());
+    Terminal::with_options(backend, TerminalOptions { viewport }).map(ManuallyDrop::new)
+}
+
+/// Puts the terminal back when dropped: on quitting, on an error and on a panic.
+struct Restore;
+
+impl Drop for Restore {
     fn drop(&mut self) {
-        let _ = execute!(
-            io::stdout(),
-            cursor::Show,
-            terminal::EnableLineWrap,
-            terminal::LeaveAlternateScreen
-        );
-        let _ = terminal::disable_raw_mode();
+        let _ = execute!(io::stdout(), cursor::Show, terminal::EnableLineWrap);
+        let _ = ratatui::try_restore();
     }
 }
