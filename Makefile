@@ -4,7 +4,7 @@ VENV := $(TARGET)/venv
 # The tests use ip, ss and nft, which Debian keeps off an ordinary user's path.
 export PATH := $(PATH):/usr/sbin:/sbin
 
-.PHONY: build demo test setup lab lint fuzz
+.PHONY: build demo check test run-tests setup lab lint sim sim-plant fuzz
 
 build:
 	$(CARGO) build --release
@@ -12,16 +12,25 @@ build:
 demo: build
 	examples/demo $(TARGET)/release
 
-# A test that cannot run here is skipped and listed at the end. Under CI=true it fails.
-test: export RDS_SKIPPED := $(TARGET)/skipped-tests
+# Installs no system package and boots no guest.
+check: lint
+	@$(MAKE) --no-print-directory run-tests LAB=off
+
 test:
 	@$(MAKE) --no-print-directory setup || \
 	    { echo "Set-up is incomplete; running the tests that can do without."; [ "$$CI" != true ]; }
+	@$(MAKE) --no-print-directory run-tests LAB=on
+
+# A test that cannot run here is skipped and listed at the end. Under CI=true it fails.
+run-tests: export RDS_SKIPPED := $(TARGET)/skipped-tests
+run-tests:
 	$(CARGO) build --workspace --all-targets
 	@rm -f "$(RDS_SKIPPED)"
 	$(CARGO) test --workspace --no-fail-fast
 	$(CARGO) test -p rds-loom --features models
-	@if [ -s "$(RDS_SKIPPED)" ]; then echo "Left out:"; sort -u "$(RDS_SKIPPED)"; else echo "Nothing was left out."; fi
+	@if [ -s "$(RDS_SKIPPED)" ]; then echo "Left out:"; sort -u "$(RDS_SKIPPED)"; \
+	elif [ "$(LAB)" != off ]; then echo "Nothing was left out."; fi
+	@[ "$(LAB)" != off ] || echo 'The tests that boot guests did not run; `make test` runs them.'
 
 setup:
 	@[ -f /etc/debian_version ] || { echo "Packages and the lab are set up on Debian only."; exit 1; }
@@ -31,6 +40,14 @@ setup:
 # The guest for LAB_KERNEL (6.12 or 6.1).
 lab:
 	tests/lab/prepare
+
+SEEDS ?= 20000
+
+sim:
+	RDS_SIM_SEEDS=$(SEEDS) $(CARGO) test --workspace --lib sim::
+
+sim-plant:
+	python3 tests/plant_faults.py
 
 FUZZ_SECONDS ?= 600
 FUZZ_TARGETS := $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
@@ -56,4 +73,4 @@ $(VENV)/ready: .ci/requirements.txt
 	$(VENV)/bin/pip install --quiet --disable-pip-version-check -r $<
 	touch $@
 
-include bench/bench.mk packaging/packaging.mk
+include bench/bench.mk packaging/packaging.mk tests/compat/compat.mk

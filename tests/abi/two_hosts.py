@@ -24,7 +24,7 @@ from abi_probe import RDS_CANCEL_SENT_TO, SOL_RDS, Address, Background, Cmsg, So
 
 RDS_CONN_RESET, ORACLE_SO_RDS_TRANSPORT, RDSD_UNDELIVERED = 8, 9, 0x52440001
 RDS_INFO_CONNECTIONS, RDS_INFO_SEND_MESSAGES, RDS_INFO_TCP_SOCKETS = 10001, 10003, 10007
-PATIENCE_MS = 60_000
+TIMEOUT_MS = 60_000
 
 name, near_socket, NEAR, far_socket, FAR = sys.argv[1:]
 cases = probe.Suite()
@@ -104,7 +104,7 @@ def cancel_queued_messages() -> None:
     must(tx.set(SOL_RDS, RDS_CANCEL_SENT_TO, rx.address.pack()))
     expect(tx.rows(RDS_INFO_SEND_MESSAGES, "=8xI14x"), [(12,)])
     expect(tx.sendto(b"after", rx.address, MSG_DONTWAIT), 5)
-    expect(tx.poll(POLLOUT, PATIENCE_MS), "OUT")
+    expect(tx.poll(POLLOUT, TIMEOUT_MS), "OUT")
     far_daemon("launch")
     expect([rx.recv(), other.recv()], [b"after", b"another port"])
 
@@ -150,7 +150,7 @@ def congestion_crosses_hosts() -> None:
     while (result := tx.sendto(numbered(sent), rx.address, MSG_DONTWAIT)) != "ENOBUFS":
         sent += result == 1000
     expect([rx.recv() for _ in range(sent)], [numbered(number) for number in range(sent)])
-    expect(tx.poll(POLLIN, PATIENCE_MS), "IN")
+    expect(tx.poll(POLLIN, TIMEOUT_MS), "IN")
     mask = struct.pack("Q", 1 << rx.address.port % 64)
     expect(tx.recvmsg(8).cmsgs, [Cmsg(SOL_RDS, probe.RDS_CMSG_CONG_UPDATE, mask)])
 
@@ -163,7 +163,7 @@ def undelivered_is_reported() -> None:
     must(tx.set(SOL_RDS, RDSD_UNDELIVERED, 1))
     expect(tx.get(SOL_RDS, RDSD_UNDELIVERED), 1)
     must(tx.sendto(b"lost", nobody))
-    expect(tx.poll(POLLIN, PATIENCE_MS), "IN")
+    expect(tx.poll(POLLIN, TIMEOUT_MS), "IN")
     got = tx.recvmsg(8)
     expect(
         [got.result, got.name, got.cmsgs],

@@ -52,6 +52,7 @@ impl Stream {
         let sent = self.sender.wait_within(LIMIT).success();
         let received = self.receiver.wait_within(LIMIT).success();
         let count = self.count.unwrap_or_else(|| figure(&sent, "sent"));
+        assert_ne!(count, 0, "the stream ended before its first message");
         assert_eq!(figure(&received, "received"), count, "{received}");
         sent + &received
     }

@@ -14,8 +14,8 @@ use rds_client::RdsSocket;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::{Finished, Netns, Process, address, address_pair, binary, preload_library};
-use crate::{PATIENCE, run, wait_for, wait_until};
+use crate::{Build, Finished, Netns, Process, address, address_pair};
+use crate::{TIMEOUT, run, wait_for, wait_until};
 
 /// How to start a [`Daemon`].
 #[derive(Clone, Default)]
@@ -25,6 +25,8 @@ pub struct DaemonBuilder {
     env: Vec<(OsString, OsString)>,
     wrapper: Vec<String>,
     config: Option<String>,
+    build: Build,
+    clients: Build,
 }
 
 impl DaemonBuilder {
@@ -71,6 +73,16 @@ impl DaemonBuilder {
     /// Runs it in a namespace. Its clients can stay outside.
     pub fn netns(self, netns: &Netns) -> Self {
         self.wrapper(&["ip", "netns", "exec", netns.name()])
+    }
+
+    /// Chooses whose `rdsd` runs.
+    pub fn build(self, build: Build) -> Self {
+        Self { build, ..self }
+    }
+
+    /// Chooses whose programs [`Daemon::tool`] and [`Daemon::preloaded`] use.
+    pub fn clients(self, clients: Build) -> Self {
+        Self { clients, ..self }
     }
 
     /// Makes the folder, and leaves the daemon to [`Daemon::launch`].
@@ -148,8 +160,8 @@ impl Daemon {
 
     /// The command line that starts it.
     pub fn command_line(&self) -> Command {
-        let mut words =
-            self.options.wrapper.iter().map(OsString::from).chain([binary("rdsd").into()]);
+        let program = self.options.build.binary("rdsd");
+        let mut words = self.options.wrapper.iter().map(OsString::from).chain([program.into()]);
         let mut command = Command::new(words.next().unwrap());
         command.args(words).arg("--socket").arg(self.socket());
         command.arg("--config").arg(self.config_path());
@@ -171,6 +183,14 @@ impl Daemon {
             assert!(process.is_running(), "the daemon exited as it started");
             UnixStream::connect(&socket).is_ok()
         });
+    }
+
+    /// Like [`Daemon::launch`], with this checkout's `rdsd` in place of a released one.
+    #[track_caller]
+    pub fn launch_upgraded(&mut self) {
+        assert_eq!(self.options.build, Build::Released);
+        self.options.build = Build::Current;
+        self.launch();
     }
 
     /// Ends it with SIGTERM, and asserts that it exits with 0.
@@ -228,12 +248,12 @@ impl Daemon {
         }
     }
 
-    /// A socket on its first address, whose calls give up after [`PATIENCE`].
+    /// A socket on its first address, whose calls give up after [`TIMEOUT`].
     #[track_caller]
     pub fn bind(&self, port: u16) -> RdsSocket {
         let socket = RdsSocket::bind_at(self.socket(), (self.address(), port)).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
-        socket.set_write_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
+        socket.set_write_timeout(Some(TIMEOUT)).unwrap();
         socket
     }
 
@@ -247,14 +267,14 @@ impl Daemon {
     /// One of the workspace's tools, such as `rds-ping`, as a client.
     #[track_caller]
     pub fn tool(&self, name: &str) -> Command {
-        self.client(binary(name))
+        self.client(self.options.clients.binary(name))
     }
 
     /// An `AF_RDS` program as a client, under the preload library.
     #[track_caller]
     pub fn preloaded(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = self.client(program);
-        command.env("LD_PRELOAD", preload_library());
+        command.env("LD_PRELOAD", self.options.clients.binary("librds_preload.so"));
         command
     }
 

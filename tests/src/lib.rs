@@ -10,6 +10,7 @@ pub mod lab;
 mod netns;
 mod paths;
 pub mod peer;
+pub mod probe;
 mod process;
 mod traffic;
 pub mod transport_suite;
@@ -24,12 +25,12 @@ use std::{env, io, thread};
 pub use daemon::{Daemon, DaemonBuilder};
 pub use netns::Netns;
 pub use nix::sys::signal::Signal;
-pub use paths::{binary, c_program, preload_library, source, target_dir};
+pub use paths::{Build, binary, c_program, preload_library, source, target_dir};
 pub use process::{Finished, Process, run, sh, shell};
 pub use traffic::Traffic;
 
 /// How long to wait for what should take moments. Only a failing test waits it out.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Waits for `condition` to hold.
 #[track_caller]
@@ -40,7 +41,7 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
 /// Waits for `attempt` to give a value.
 #[track_caller]
 pub fn wait_for<T>(what: &str, attempt: impl FnMut() -> Option<T>) -> T {
-    wait_within(PATIENCE, what, attempt)
+    wait_within(TIMEOUT, what, attempt)
 }
 
 /// Like [`wait_for`], with another limit.

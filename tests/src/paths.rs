@@ -29,6 +29,41 @@ pub fn source(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap().join(path)
 }
 
+/// A version of the project that a test can run.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Build {
+    /// This checkout.
+    #[default]
+    Current,
+    /// The release that `make compat` has built, in the folder that `RDS_RELEASE` names.
+    Released,
+}
+
+impl Build {
+    /// One of its programs, or its preload library.
+    #[track_caller]
+    pub fn binary(self, name: &str) -> PathBuf {
+        match self {
+            Self::Current => binary(name),
+            Self::Released => self.source("target/debug").join(name),
+        }
+    }
+
+    /// One of its source files, named from the root.
+    #[track_caller]
+    pub fn source(self, path: &str) -> PathBuf {
+        match self {
+            Self::Current => source(path),
+            Self::Released => {
+                let root = env::var_os("RDS_RELEASE").expect("run this test with `make compat`");
+                let path = Path::new(&root).join(path);
+                assert!(path.exists(), "{} is missing", path.display());
+                path
+            }
+        }
+    }
+}
+
 /// `tests/c/NAME.c`, compiled if it has changed. Call it before entering a guest, where the
 /// compiler is slow.
 #[track_caller]

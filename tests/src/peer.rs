@@ -7,7 +7,7 @@ use std::time::Duration;
 use rds_proto::wire::{Extensions, HEADER_LEN, Header, PING_PORT, PROBE_PORT, TCP_PORT};
 use socket2::{Domain, SockRef, Socket, Type};
 
-use crate::{PATIENCE, wait_for};
+use crate::{TIMEOUT, wait_for};
 
 /// The source port of [`Peer::send`].
 pub const PORT: u16 = 7000;
@@ -57,8 +57,8 @@ pub struct Peer {
 impl Peer {
     fn new(stream: TcpStream) -> Self {
         stream.set_nodelay(true).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
-        stream.set_write_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
+        stream.set_write_timeout(Some(TIMEOUT)).unwrap();
         Self { stream, sequence: 1 }
     }
 

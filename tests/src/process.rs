@@ -9,7 +9,7 @@ use std::{fmt, thread};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use crate::{PATIENCE, wait_until, wait_within};
+use crate::{TIMEOUT, wait_until, wait_within};
 
 /// Lines of each stream that a failing test shows.
 const SHOWN_LINES: usize = 100;
@@ -86,7 +86,7 @@ impl Process {
     /// Waits for it to exit.
     #[track_caller]
     pub fn wait(self) -> Finished {
-        self.wait_within(PATIENCE)
+        self.wait_within(TIMEOUT)
     }
 
     /// Like [`Process::wait`], with another limit.

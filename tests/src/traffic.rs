@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use rds_client::RdsSocket;
 
-use crate::{Daemon, PATIENCE, wait_until};
+use crate::{Daemon, TIMEOUT, wait_until};
 
 const MAX_SIZE: u64 = 20_000;
 /// Between bursts, to leave the machine to what is being tested.
@@ -38,8 +38,8 @@ impl Traffic {
     pub fn between(from: (&Path, IpAddr), to: (&Path, IpAddr)) -> Self {
         let [sender, receiver] = [from, to].map(|(daemon, address)| {
             let socket = RdsSocket::bind_at(daemon, (address, 0)).unwrap();
-            socket.set_read_timeout(Some(2 * PATIENCE)).unwrap();
-            socket.set_write_timeout(Some(2 * PATIENCE)).unwrap();
+            socket.set_read_timeout(Some(2 * TIMEOUT)).unwrap();
+            socket.set_write_timeout(Some(2 * TIMEOUT)).unwrap();
             socket
         });
         let destination = receiver.local_addr().unwrap();

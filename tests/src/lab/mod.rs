@@ -18,7 +18,7 @@ mod remote;
 
 use std::cell::Cell;
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader};
+use std::io::{self, BufRead, BufReader, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -116,6 +116,9 @@ impl Lab {
 
     #[track_caller]
     fn boot(self, launcher: &str, args: &[&str]) -> Option<String> {
+        if is_off() {
+            return None;
+        }
         let home = || Path::new(&env::var_os("HOME").unwrap_or_default()).join(".cache/rds-lab");
         let cache = env::var_os("LAB_CACHE").map_or_else(home, PathBuf::from);
         if !cache.join(&self.kernel).join("ready").exists() {
@@ -150,6 +153,16 @@ fn relay(command: &mut Command) -> (bool, String) {
         output += &line;
     }
     (child.wait().unwrap().success(), output)
+}
+
+/// Whether `LAB=off` leaves out the tests that boot guests, as `make check` does. Says so if it does.
+pub fn is_off() -> bool {
+    let off = env::var("LAB").as_deref() == Ok("off");
+    if off {
+        // The test runner would capture `eprintln!`.
+        io::stderr().write_all(format!("NOT RUN {}: LAB=off\n", test_name()).as_bytes()).unwrap();
+    }
+    off
 }
 
 /// Whether this is the run of a test inside a guest.

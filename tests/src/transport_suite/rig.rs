@@ -9,7 +9,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use rds_proto::transport::{Event, LinkId, Transport};
 use rds_proto::{ConnKey, Failure, Time};
 
-use crate::PATIENCE;
+use crate::TIMEOUT;
 
 /// What has happened to one link, and what is still to be written to it.
 #[derive(Default)]
@@ -168,9 +168,9 @@ impl<T: Transport> Rig<T> {
         let start = Instant::now();
         while !done(self) {
             // A transport with a timer of its own is never quiet for long.
-            assert!(start.elapsed() < 2 * PATIENCE, "waited in vain for: {what}");
-            let woken = self.step() || self.sleep(PATIENCE);
-            assert!(woken, "nothing happened for {PATIENCE:?} while waiting for: {what}");
+            assert!(start.elapsed() < 2 * TIMEOUT, "waited in vain for: {what}");
+            let woken = self.step() || self.sleep(TIMEOUT);
+            assert!(woken, "nothing happened for {TIMEOUT:?} while waiting for: {what}");
         }
     }
 

@@ -23,7 +23,7 @@ fn hosts() -> Option<(Netns, Netns)> {
 }
 
 /// With no heartbeat to end a connection, only the change under test can.
-fn patient(builder: rds_tests::DaemonBuilder, netns: &Netns) -> Daemon {
+fn with_long_timeout(builder: rds_tests::DaemonBuilder, netns: &Netns) -> Daemon {
     builder.netns(netns).set("heartbeat.timeout", "1h").start()
 }
 
@@ -38,8 +38,11 @@ fn streams_survive_ten_flaps_with_one_failover_and_one_failback() {
     let Some((host, other)) = hosts() else { return };
     // One is lower than its peer and the rest are higher, as the lower address does the dialling.
     let (moving, staying) = (["10.78.0.1", "10.78.0.3", "fd78::3"].map(ip), ip("10.78.0.4"));
-    let daemon = patient(bonding::daemon(&moving, &[staying]), &host);
-    let peer = patient(Daemon::builder().listen(other.address()).listen(other.address6()), &other);
+    let daemon = with_long_timeout(bonding::daemon(&moving, &[staying]), &host);
+    let peer = with_long_timeout(
+        Daemon::builder().listen(other.address()).listen(other.address6()),
+        &other,
+    );
     wait_on(&daemon, 3, "p0");
     let far = |ip: IpAddr| if ip.is_ipv4() { other.address() } else { other.address6() };
     let (here, there) = (daemon.socket(), peer.socket());
@@ -95,7 +98,7 @@ fn a_move_is_announced_waits_out_the_hold_down_and_spares_other_addresses() {
     let Some((host, other)) = hosts() else { return };
     host.sh("echo 0 | tee /proc/sys/net/ipv4/conf/{all,p0}/promote_secondaries
              ip addr add 10.78.0.1/24 dev p0; ip addr add 10.78.0.50/24 dev p0");
-    let daemon = patient(bonding::daemon(&["10.78.0.1", "fd78::1"].map(ip), &[]), &host);
+    let daemon = with_long_timeout(bonding::daemon(&["10.78.0.1", "fd78::1"].map(ip), &[]), &host);
     wait_on(&daemon, 2, "p0");
     // The peer sends nothing, so only an announcement can change these.
     other.sh("for ip in 10.78.0.1 fd78::1; do ip neigh replace $ip dev eth0 lladdr 02:00:00:00:00:01 nud stale; done");
@@ -122,7 +125,8 @@ fn a_move_is_announced_waits_out_the_hold_down_and_spares_other_addresses() {
 #[test]
 fn what_a_crash_in_mid_move_leaves_is_mended() {
     let Some((host, _other)) = hosts() else { return };
-    let mut daemon = patient(bonding::daemon(&["10.78.0.1", "fd78::1"].map(ip), &[]), &host);
+    let mut daemon =
+        with_long_timeout(bonding::daemon(&["10.78.0.1", "fd78::1"].map(ip), &[]), &host);
     wait_on(&daemon, 2, "p0");
     let double = |port| {
         format!("ip addr add 10.78.0.1/24 dev {port}; ip addr add fd78::1/64 dev {port} nodad")
@@ -155,8 +159,8 @@ fn streams_survive_a_daemon_that_is_killed_as_it_moves_addresses() {
     // There are many, so that the kill comes with some moved and some not.
     let moving: Vec<IpAddr> = (1..60).step_by(2).map(|n| [10, 78, 0, n].into()).collect();
     let builder = bonding::daemon(&moving, &[]).set("bonding.hold_down", 0);
-    let mut daemon = patient(builder, &host);
-    let peer = patient(Daemon::builder().listen(other.address()), &other);
+    let mut daemon = with_long_timeout(builder, &host);
+    let peer = with_long_timeout(Daemon::builder().listen(other.address()), &other);
     wait_on(&daemon, moving.len(), "p0");
     let streams = [Traffic::start(&daemon, &peer), Traffic::start(&peer, &daemon)];
     for (cable, to) in [(UNPLUG, "p1"), (PLUG, "p0")].repeat(2) {
@@ -181,7 +185,7 @@ fn without_the_capability_it_says_so_and_serves_on() {
     let builder = bonding::daemon(&[ip("10.78.0.1")], &[]).netns(&host);
     let daemon = builder.wrapper(&["setpriv", "--bounding-set", "-net_admin"]).start();
     wait_until("the complaint", || daemon.log().contains("lacks CAP_NET_ADMIN"));
-    let peer = patient(Daemon::builder().listen(other.address()), &other);
+    let peer = with_long_timeout(Daemon::builder().listen(other.address()), &other);
     Traffic::start(&daemon, &peer).finish();
     host.sh(UNPLUG);
     wait_for_home(&daemon, "down");
@@ -193,8 +197,8 @@ fn without_the_capability_it_says_so_and_serves_on() {
 fn an_address_that_something_else_removes_or_moves_is_noticed_without_bonding() {
     let Some((host, other)) = hosts() else { return };
     host.sh("ip addr add 10.78.0.1/24 dev p0");
-    let daemon = patient(Daemon::builder().listen(host.address()), &host);
-    let peer = patient(Daemon::builder().listen(other.address()), &other);
+    let daemon = with_long_timeout(Daemon::builder().listen(host.address()), &host);
+    let peer = with_long_timeout(Daemon::builder().listen(other.address()), &other);
     let streams = [Traffic::start(&daemon, &peer), Traffic::start(&peer, &daemon)];
     let lost = || drops(&daemon, host.address(), other.address(), "local_addr_lost");
     streams.iter().for_each(Traffic::flows);
@@ -217,7 +221,8 @@ fn an_address_that_something_else_removes_or_moves_is_noticed_without_bonding() 
 fn groups_change_live_and_an_address_outside_its_group_is_left_alone() {
     let Some((host, _other)) = hosts() else { return };
     host.sh("ip addr add 10.78.0.3/24 dev eth0");
-    let daemon = patient(Daemon::builder().listen(ip("10.78.0.1")).listen(ip("10.78.0.3")), &host);
+    let daemon =
+        with_long_timeout(Daemon::builder().listen(ip("10.78.0.1")).listen(ip("10.78.0.3")), &host);
     let groups = r#"[{ ports = [{ interface = "p0", addresses = "10.78.0.1/24 10.78.0.3/24" }, "p1", "p9"] }]"#;
     run(daemon.tool("rds-ctl").arg("set").arg(format!("bonding.groups={groups}")));
     wait_on(&daemon, 1, "p0");

@@ -9,7 +9,7 @@ use std::{fs, thread};
 
 use rds_client::control::{ConnectionState, EventKind};
 use rds_client::{MAX_MESSAGE, RdsSocket, SendError};
-use rds_tests::{Daemon, PATIENCE, Process, Signal, binary, run, scale, wait_until};
+use rds_tests::{Daemon, Process, Signal, TIMEOUT, binary, run, scale, wait_until};
 
 use crate::support::{address_of, bytes, drain, fill, receive, report};
 
@@ -122,7 +122,7 @@ fn a_stopped_peer_gives_hb_timeout_and_traffic_resumes() {
     let stopped = Instant::now();
     let queued = fill(|message| near.try_send_to(message, address_of(&far)), SendError::Full);
     let reason = loop {
-        if let EventKind::Drop { reason, .. } = events.recv(Some(PATIENCE)).unwrap().unwrap().kind {
+        if let EventKind::Drop { reason, .. } = events.recv(Some(TIMEOUT)).unwrap().unwrap().kind {
             break reason;
         }
     };

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rds_client::Events;
 use rds_client::control::EventKind;
-use rds_tests::{Daemon, PATIENCE, Traffic, address, wait_until};
+use rds_tests::{Daemon, TIMEOUT, Traffic, address, wait_until};
 
 /// More than a Unix socket's buffer holds, however they are batched.
 const FLOOD: u64 = 4000;
@@ -14,7 +14,7 @@ fn control(daemon: &Daemon) -> rds_client::Daemon {
 }
 
 fn next(events: &mut Events) -> EventKind {
-    events.recv(Some(PATIENCE)).unwrap().expect("no event came").kind
+    events.recv(Some(TIMEOUT)).unwrap().expect("no event came").kind
 }
 
 fn until(events: &mut Events, wanted: impl Fn(&EventKind) -> bool) {
@@ -108,7 +108,7 @@ fn a_subscriber_that_takes_no_notice_is_closed_and_counted() {
         assert!(matches!(next(&mut reading), EventKind::Config { .. }));
     }
     wait_until("the burial", || ctl.report().unwrap().counters["event_subscribers_dead"] == 1);
-    while let Ok(event) = dead.recv(Some(PATIENCE)) {
+    while let Ok(event) = dead.recv(Some(TIMEOUT)) {
         assert!(event.is_some(), "the daemon kept it open");
     }
     change(&mut ctl, FLOOD);

@@ -8,7 +8,7 @@ use std::process::Command;
 
 use rds_client::RdsSocket;
 use rds_client::control::EventKind;
-use rds_tests::{Daemon, PATIENCE, Process, Signal, Traffic, address, binary, run, wait_until};
+use rds_tests::{Daemon, Process, Signal, TIMEOUT, Traffic, address, binary, run, wait_until};
 
 const RDS_PORT: u16 = 16385;
 
@@ -52,7 +52,7 @@ fn accepted_changes_take_effect_and_lose_nothing() {
     assert_eq!(ctl.get(Some("Heartbeat.Interval")).unwrap()["heartbeat.interval"], "50ms");
     let section = run(a.tool("rds-ctl").args(["get", "heartbeat"]));
     assert_eq!(section, "heartbeat.interval = 50ms\nheartbeat.timeout = 20s\n");
-    while events.recv(Some(PATIENCE)).unwrap().unwrap().kind
+    while events.recv(Some(TIMEOUT)).unwrap().unwrap().kind
         != (EventKind::Config { keys: keys.clone() })
     {}
     assert_eq!(set(&mut ctl, &timers), Ok(vec![]), "nothing changes the second time");
@@ -133,7 +133,9 @@ fn a_refused_change_leaves_everything_as_it_was() {
         assert_eq!(ctl.get(None).unwrap(), before);
         assert_eq!(ctl.report().unwrap().listeners.len(), 1);
         assert!(!listens(free, RDS_PORT) && !listens(free, 9385), "{last}");
-        assert!(descriptors(&a).keys().all(|fd| held.contains_key(fd)), "{last} leaked");
+        let open = descriptors(&a);
+        assert!(open.len() > 3, "only {open:?} could be read");
+        assert!(open.keys().all(|fd| held.contains_key(fd)), "{last} leaked");
     };
     refuse("heartbeat.timeout=1s", &["heartbeat.timeout = 1s", "heartbeat.interval (2s)"]);
     refuse("rdma.send_depth=99999", &["rdma.send_depth = 99999", "16384"]);

@@ -58,7 +58,9 @@ fn a_scrape_counts_what_happened_and_has_all_that_the_rules_use() {
     sh(&format!("promtool check metrics <{}", saved.display()));
     let rules = fs::read_to_string(source(RULES)).unwrap();
     let words = rules.split(|c: char| !c.is_alphanumeric() && c != '_');
-    for name in words.filter(|word| word.starts_with("rdsd_")) {
+    let names: Vec<_> = words.filter(|word| word.starts_with("rdsd_")).collect();
+    assert!(names.len() >= 5, "the rules use only {names:?}");
+    for name in names {
         assert!(text.contains(&format!("# TYPE {name} ")), "the rules use {name}, which is absent");
     }
 }

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::thread;
 
 use rds_client::SendError;
-use rds_tests::{Daemon, PATIENCE, Signal, address, wait_until};
+use rds_tests::{Daemon, Signal, TIMEOUT, address, wait_until};
 use serde_json::{Value, json};
 
 use crate::support::{SIZES, address_of, bytes, drain, fill, receive, report};
@@ -24,8 +24,8 @@ fn encode(address: SocketAddr) -> Vec<u8> {
 impl Plain {
     fn connect(daemon: &Daemon) -> Self {
         let stream = UnixStream::connect(daemon.socket()).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
-        stream.set_write_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
+        stream.set_write_timeout(Some(TIMEOUT)).unwrap();
         Self(stream)
     }
 
@@ -134,6 +134,7 @@ fn a_plain_reader_that_pauses_congests_its_port_and_loses_nothing() {
     let (a, b) = Daemon::pair();
     let ((plain, at), far) = (Plain::bind(&a, json!({"receive_buffer": 8192})), b.bind(0));
     let queued = fill(|message| far.try_send_to(message, at), SendError::Congested);
+    assert!(queued >= 8, "8 KiB were full after {queued} messages");
     thread::scope(|scope| {
         scope.spawn(|| far.send_to(b"last", at).unwrap());
         (0..queued).for_each(|n| assert!(plain.receive(address_of(&far)) == bytes(1024, n)));

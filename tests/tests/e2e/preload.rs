@@ -5,10 +5,11 @@ use std::net::TcpListener;
 use std::process::{Command, Stdio};
 use std::thread;
 
-use rds_tests::{Daemon, Netns, PATIENCE, Process, c_program, run, skip, source, wait_for};
+use rds_tests::probe::{self, PYTHON};
+use rds_tests::{Daemon, Netns, Process, c_program, run, skip, source, wait_for};
 
-/// Debian's, which has the test suite.
-const PYTHON: &str = "/usr/bin/python3";
+use crate::socket_api::{StoppedDaemon, narrowed_pair};
+use crate::support::{address_of, receive};
 
 /// A host of its own, whose daemon serves all of loopback as it does by default.
 fn loopback_host() -> Option<(Netns, Daemon)> {
@@ -17,25 +18,9 @@ fn loopback_host() -> Option<(Netns, Daemon)> {
     Some((netns, daemon))
 }
 
-/// Compares a probe with its recording. Some cases allow only moments for an effect, so on a busy
-/// machine one that differs gets a few more tries.
+#[track_caller]
 fn check_probe(netns: &Netns, daemon: &Daemon, probe: &str, recording: &str, cases: usize) {
-    let check = |only: &[String]| {
-        let mut command = daemon.preloaded(PYTHON);
-        command.arg("-B").arg(source(probe)).arg("--check").arg(source(recording));
-        command.args(["--timeout", "30"]).args(only);
-        netns.enter(|| Process::spawn(&mut command)).wait_within(5 * PATIENCE)
-    };
-    let recorded = std::fs::read_to_string(source(recording)).unwrap();
-    assert_eq!(recorded.lines().count(), cases);
-    let mut end = check(&[]);
-    for _ in 0..4 {
-        if !end.status.success() && !end.stdout.contains("!crash") {
-            let differing = end.stdout.lines().filter(|line| !line.contains(' '));
-            end = check(&differing.map(str::to_owned).collect::<Vec<_>>());
-        }
-    }
-    assert!(end.success().ends_with(" passed, 0 failed\n"));
+    assert_eq!(probe::check(netns, daemon, &source(probe), &source(recording)), cases);
 }
 
 #[test]
@@ -108,6 +93,37 @@ two_host_cases!(
     queries_and_oracles_reset,
     sockets_outlive_their_daemon,
 );
+
+#[test]
+fn a_non_blocking_send_checks_a_new_address_without_the_daemon() {
+    let script = r#"
+import errno, socket, sys
+near, far, port, barred = sys.argv[1:]
+senders = [(socket.socket(socket.AF_RDS, socket.SOCK_SEQPACKET | kind), flags)
+           for kind, flags in [(socket.SOCK_NONBLOCK, 0), (0, socket.MSG_DONTWAIT)]]
+for sender, _ in senders: sender.bind((near, 0))
+input("bound\n")
+for sender, flags in senders:
+    try: sender.sendto(b"", flags, (barred, 9))
+    except OSError as error: print(errno.errorcode[error.errno])
+    sender.sendto(b"allowed", flags, (far, int(port)))"#;
+    let (mut near, far) = narrowed_pair();
+    let reader = far.bind(0);
+    let mut python = near.preloaded(PYTHON);
+    python.args(["-c", script, &near.address().to_string(), &far.address().to_string()]);
+    python.args([address_of(&reader).port().to_string(), rds_tests::address().to_string()]);
+    let mut python = python.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(python.stdout.take().unwrap()).lines().map(Result::unwrap);
+    assert_eq!(lines.next().unwrap(), "bound");
+
+    let stopped = StoppedDaemon::new(&mut near);
+    writeln!(python.stdin.as_ref().unwrap()).unwrap();
+    let errors: Vec<_> = lines.collect();
+    stopped.expect_no_call();
+    assert!(python.wait().unwrap().success());
+    assert_eq!(errors, ["EHOSTUNREACH"; 2]);
+    assert_eq!([receive(&reader), receive(&reader)], [b"allowed"; 2]);
+}
 
 fn is_installed(program: &str, args: &[&str], package: &str) -> bool {
     let found = Command::new(program).args(args).output().is_ok_and(|end| end.status.success());

@@ -1,14 +1,17 @@
 //! `rds_client::RdsSocket`, as `docs/socket-api.md` describes it.
 
+use std::fs;
 use std::io::{ErrorKind, IoSlice};
 use std::net::{Ipv6Addr, SocketAddr};
 use std::os::fd::AsFd;
+use std::os::unix::net::UnixListener;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::Signal;
 use rds_client::{MAX_MESSAGE, RdsSocket, SendError, TransportKind, Undelivered};
-use rds_tests::{Daemon, Netns, PATIENCE, address, wait_for, wait_until};
+use rds_tests::{Daemon, Netns, TIMEOUT, address, wait_for, wait_until};
 
 use crate::support::{SIZES, address_of, bytes, drain, fill, receive, report, send_error};
 
@@ -57,12 +60,13 @@ fn with_no_configuration_all_of_loopback_is_served_without_a_network() {
     let mut control = wait_for("the daemon", || rds_client::Daemon::at(&path).ok());
     let bind = |address: SocketAddr| {
         let socket = RdsSocket::bind_at(&path, address).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         socket
     };
     echo_every_size(bind((address(), 0).into()), bind((address(), 0).into()));
     echo_every_size(bind((Ipv6Addr::LOCALHOST, 0).into()), bind((Ipv6Addr::LOCALHOST, 0).into()));
-    assert!(control.report().unwrap().connections.iter().all(|c| c.link.is_none()));
+    let connections = control.report().unwrap().connections;
+    assert_eq!(connections.iter().map(|c| c.link.is_some()).collect::<Vec<_>>(), [false; 3]);
     let tcp = rds_tests::sh("ss -Htanp");
     assert!(!tcp.contains(&format!("pid={},", rdsd.id())), "{tcp}");
 }
@@ -106,6 +110,85 @@ fn a_bad_send_says_what_is_wrong_and_sends_nothing() {
     socket.send_to(b"first", address_of(&socket)).unwrap();
     assert_eq!(receive(&socket), b"first");
     assert_eq!(socket.set_tos(4).unwrap_err().kind(), ErrorKind::InvalidInput);
+}
+
+/// A stopped daemon, whose listening socket is replaced with one that shows whether anyone called.
+pub struct StoppedDaemon<'a> {
+    daemon: &'a mut Daemon,
+    stand_in: UnixListener,
+}
+
+impl<'a> StoppedDaemon<'a> {
+    pub fn new(daemon: &'a mut Daemon) -> Self {
+        daemon.signal(Signal::SIGSTOP);
+        let status = format!("/proc/{}/status", daemon.id());
+        wait_until("the daemon to stop", || {
+            fs::read_to_string(&status).unwrap().contains("stopped")
+        });
+        fs::rename(daemon.socket(), daemon.socket().with_extension("aside")).unwrap();
+        let stand_in = UnixListener::bind(daemon.socket()).unwrap();
+        stand_in.set_nonblocking(true).unwrap();
+        Self { daemon, stand_in }
+    }
+
+    /// Lets it run again.
+    #[track_caller]
+    pub fn expect_no_call(self) {
+        let call = self.stand_in.accept().map(drop).map_err(|error| error.kind());
+        fs::rename(self.daemon.socket().with_extension("aside"), self.daemon.socket()).unwrap();
+        self.daemon.signal(Signal::SIGCONT);
+        assert_eq!(call, Err(ErrorKind::WouldBlock), "a client called the stopped daemon");
+    }
+}
+
+/// Two daemons, of which the first allows only the second.
+pub fn narrowed_pair() -> (Daemon, Daemon) {
+    let far = Daemon::start();
+    (Daemon::builder().set("peers.allow", far.address()).start(), far)
+}
+
+#[test]
+fn a_non_blocking_send_checks_a_new_address_without_the_daemon() {
+    let (mut near, far) = narrowed_pair();
+    let (socket, reader, barred) = (near.bind(0), far.bind(0), SocketAddr::new(address(), 9));
+    socket.set_nonblocking(true).unwrap();
+
+    let stopped = StoppedDaemon::new(&mut near);
+    for refused in [socket.try_send_to(b"", barred), socket.send_to(b"", barred)] {
+        assert_eq!(send_error(&refused.unwrap_err()), Some(SendError::Unreachable));
+    }
+    socket.send_to(b"allowed", address_of(&reader)).unwrap();
+    socket.send_to(b"served", address_of(&socket)).unwrap();
+    stopped.expect_no_call();
+
+    socket.set_nonblocking(false).unwrap();
+    assert_eq!(receive(&reader), b"allowed");
+    assert_eq!(receive(&socket), b"served");
+}
+
+#[test]
+fn a_non_blocking_send_follows_changes_to_peers_allow() {
+    let ((near, far), other) = (narrowed_pair(), Daemon::start());
+    let (socket, reader) = (near.bind(0), other.bind(0));
+    let failure = |to| send_error(&socket.try_send_to(b"barred", to).unwrap_err());
+    assert_eq!(failure(address_of(&reader)), Some(SendError::Unreachable));
+
+    let allow = format!("peers.allow={}", other.address());
+    rds_tests::run(near.tool("rds-ctl").args(["set", &allow]));
+    assert_eq!(failure((far.address(), 9).into()), Some(SendError::Unreachable));
+    socket.try_send_to(b"allowed", address_of(&reader)).unwrap();
+    assert_eq!(receive(&reader), b"allowed");
+}
+
+#[test]
+fn a_non_blocking_send_at_the_connection_limit_waits_in_the_queue() {
+    let (near, far) = (Daemon::builder().set("limits.connections", 1).start(), Daemon::start());
+    let (socket, reader) = (near.bind(0), far.bind(0));
+    socket.send_to(b"takes the only connection", (address(), 9)).unwrap();
+    socket.try_send_to(b"waited", address_of(&reader)).unwrap();
+    wait_until("the wait to be counted", || report(&near).counters["send_stalls"] > 0);
+    rds_tests::run(near.tool("rds-ctl").args(["set", "limits.connections=2"]));
+    assert_eq!(receive(&reader), b"waited");
 }
 
 #[test]
@@ -272,7 +355,7 @@ fn the_descriptor_shows_readiness() {
             near.send_to(b"x", address_of(&far)).unwrap();
         }
         for _ in 0..2 {
-            assert!(ready(&far, PollFlags::POLLIN, PATIENCE));
+            assert!(ready(&far, PollFlags::POLLIN, TIMEOUT));
             far.try_recv_from(&mut []).unwrap();
         }
         assert!(!ready(&far, PollFlags::POLLIN, Duration::ZERO));
@@ -282,7 +365,7 @@ fn the_descriptor_shows_readiness() {
         fill(|message| near.try_send_to(message, absent), SendError::Full);
         assert!(!ready(&near, PollFlags::POLLOUT, BRIEF));
         near.cancel(absent).unwrap();
-        assert!(ready(&near, PollFlags::POLLOUT, PATIENCE));
+        assert!(ready(&near, PollFlags::POLLOUT, TIMEOUT));
     });
 }
 

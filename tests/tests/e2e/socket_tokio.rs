@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use rds_client::tokio::RdsSocket;
 use rds_client::{MAX_MESSAGE, SendError};
-use rds_tests::{Daemon, PATIENCE, address};
+use rds_tests::{Daemon, TIMEOUT, address};
 use tokio::time::timeout;
 
-use crate::support::{SIZES, bytes, fill};
+use crate::socket_api::{StoppedDaemon, narrowed_pair};
+use crate::support::{self, SIZES, address_of, bytes, fill, send_error};
 
 const BRIEF: Duration = Duration::from_millis(30);
 
@@ -24,8 +25,8 @@ fn on_both_routes(case: impl AsyncFn(RdsSocket, RdsSocket, SocketAddr)) {
             println!("{route}");
             let (near, far) = (bind(&a).await, bind(other).await);
             let (to, start) = (far.local_addr().unwrap(), std::time::Instant::now());
-            timeout(PATIENCE, case(near, far, to)).await.unwrap();
-            assert!(start.elapsed() < PATIENCE, "only the timeout woke the case");
+            timeout(TIMEOUT, case(near, far, to)).await.unwrap();
+            assert!(start.elapsed() < TIMEOUT, "only the timeout woke the case");
         }
     });
 }
@@ -87,6 +88,7 @@ fn a_future_that_is_dropped_sends_and_takes_nothing() {
         assert!(timeout(BRIEF, far.recv(&mut [])).await.is_err());
         far.set_recv_buffer_size(8192).unwrap();
         let queued = fill(|message| near.try_send_to(message, to), SendError::Congested);
+        assert!(queued >= 8, "8 KiB were full after {queued} messages");
         assert!(timeout(BRIEF, near.send_to(b"abandoned", to)).await.is_err());
         let read = async {
             for number in 0..queued {
@@ -124,4 +126,20 @@ fn errors_and_undelivered_reports_come_through() {
         near.send_to(b"anyone?", (to.ip(), 9).into()).await.unwrap();
         assert_eq!(near.recv(&mut []).await.unwrap_err().kind(), ErrorKind::ConnectionRefused);
     });
+}
+
+#[test]
+fn a_send_checks_a_new_address_without_the_daemon() {
+    let (mut near, far) = narrowed_pair();
+    let (reader, barred) = (far.bind(0), SocketAddr::new(address(), 9));
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    runtime.block_on(async {
+        let socket = RdsSocket::bind_at(near.socket(), (near.address(), 0)).await.unwrap();
+        let stopped = StoppedDaemon::new(&mut near);
+        let refused = socket.send_to(b"", barred).await.unwrap_err();
+        assert_eq!(send_error(&refused), Some(SendError::Unreachable));
+        socket.send_to(b"allowed", address_of(&reader)).await.unwrap();
+        stopped.expect_no_call();
+    });
+    assert_eq!(support::receive(&reader), b"allowed");
 }

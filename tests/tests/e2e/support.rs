@@ -74,6 +74,7 @@ pub fn fill(mut send: impl FnMut(&[u8]) -> io::Result<usize>, until: SendError) 
 /// Receives what [`fill`] sent.
 #[track_caller]
 pub fn drain(socket: &RdsSocket, count: u64) {
+    assert_ne!(count, 0, "nothing was queued");
     for number in 0..count {
         assert!(receive(socket) == bytes(1024, number), "message {number} of {count} is wrong");
     }

@@ -82,3 +82,16 @@ fn ends_when_its_terminal_goes_away() {
     drop(terminal);
     wait_until("rds-info to end", || !is_running());
 }
+
+#[test]
+fn no_color_removes_colours_and_keeps_the_reversed_bars() {
+    let (a, b) = Daemon::pair();
+    run(a.tool("rds-ping").args(["-c", "1", "-W", "60", &b.address().to_string()]));
+    a.reset(b.address());
+    let Some(terminal) = Terminal::open(&a, r#"NO_COLOR=1 exec "$@""#) else { return };
+    terminal.shows("user_reset: ");
+    terminal.shows("1-1 of 1");
+    let styled = run(terminal.tmux().args(["capture-pane", "-e", "-p"]));
+    assert!(styled.contains("\x1b[7m1-1 of 1 by trouble"), "{styled:?}");
+    assert!(!styled.contains("\x1b[38;"), "{styled:?}");
+}

@@ -66,6 +66,9 @@ fn audit(socket: &Path, arguments: &str) -> Process {
 
 #[test]
 fn the_package_installs_and_its_daemon_loses_nothing_under_systemd() {
+    if rds_tests::lab::is_off() {
+        return;
+    }
     if !in_guest() && !Path::new("/etc/debian_version").exists() {
         return rds_tests::skip("needs Debian");
     }

@@ -114,7 +114,7 @@ fn a_client_can_neither_read_anothers_messages_nor_use_its_port() {
             assert_eq!(refusal(shown), Some(RefusalCode::UnknownSocket));
             assert_eq!(refusal(channel.call(&request, None)), Some(RefusalCode::Invalid));
         }
-        let bell = signal::doorbell_address(victim.endpoint.status().doorbell.load(Relaxed));
+        let bell = signal::doorbell_address(victim.endpoint.daemon_page().doorbell().load(Relaxed));
         let rung = rustix::net::sendto(&forged, &[], SendFlags::empty(), &bell.unwrap());
         assert_eq!(rung, Err(Errno::PERM));
         assert_eq!(

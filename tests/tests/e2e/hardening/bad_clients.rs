@@ -49,7 +49,8 @@ impl Raw {
     }
 
     fn ring(&self, bytes: &[u8]) {
-        let bell = signal::doorbell_address(self.endpoint.status().doorbell.load(Relaxed)).unwrap();
+        let bell =
+            signal::doorbell_address(self.endpoint.daemon_page().doorbell().load(Relaxed)).unwrap();
         let _ = rustix::net::sendto(&self.fd, bytes, SendFlags::DONTWAIT, &bell);
     }
 

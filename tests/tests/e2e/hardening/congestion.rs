@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use nix::poll::PollFlags;
 use rds_client::SendError;
 use rds_client::ipc::{Blocking, Received};
-use rds_tests::{Daemon, PATIENCE, scale};
+use rds_tests::{Daemon, TIMEOUT, scale};
 
 use super::support::*;
 
@@ -40,7 +40,7 @@ fn a_polling_sender_resumes_every_time() {
     let (mut a, mut b) = small_buffers();
     let reader = b.bind(0);
     for (sender, cycles) in [(Raw::bind(&a), cycles()), (Raw::bind(&b), cycles() / 4)] {
-        let wait = |flags| assert!(is_ready(&sender.fd, flags, PATIENCE), "no {flags:?} came");
+        let wait = |flags| assert!(is_ready(&sender.fd, flags, TIMEOUT), "no {flags:?} came");
         let await_clearing = || {
             wait(PollFlags::POLLIN);
             assert!(sender.endpoint.receive(&sender.fd, Blocking::No, false, |_| ()).is_err());
@@ -88,7 +88,7 @@ fn blocked_senders_resume_every_time() {
     let spin = |what: &str, condition: &mut dyn FnMut() -> bool| {
         let start = Instant::now();
         while !condition() {
-            assert!(start.elapsed() < PATIENCE, "waited in vain for {what}");
+            assert!(start.elapsed() < TIMEOUT, "waited in vain for {what}");
             thread::sleep(Duration::from_micros(50));
         }
     };
@@ -100,7 +100,9 @@ fn blocked_senders_resume_every_time() {
             })
         });
         for cycle in 0..cycles() {
-            spin("congestion", &mut || reader.endpoint.status().congested.load(Relaxed) != 0);
+            spin("congestion", &mut || {
+                reader.endpoint.daemon_page().congested().load(Relaxed) != 0
+            });
             upset(cycle, &mut a, &mut b);
             // A sender that stayed asleep would not be among those that get through.
             let before = drain();

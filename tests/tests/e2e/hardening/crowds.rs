@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::unix::fs::FileExt;
 
 use rds_client::{RdsSocket, SendError};
-use rds_tests::{Daemon, DaemonBuilder, PATIENCE, Signal, address, wait_until};
+use rds_tests::{Daemon, DaemonBuilder, Signal, TIMEOUT, address, wait_until};
 
 use super::support::*;
 
@@ -15,7 +15,7 @@ fn crowd(options: DaemonBuilder, count: usize) -> (Daemon, Daemon, Vec<RdsSocket
     let peer = addresses.iter().fold(options.clone(), |peer, &own| peer.listen(own)).start();
     let bind = |&own: &IpAddr| {
         let socket = RdsSocket::bind_at(peer.socket(), (own, 0)).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         socket
     };
     let sockets = addresses.iter().map(bind).collect();
@@ -52,11 +52,12 @@ fn a_backlog_for_many_peers_keeps_each_ones_order() {
     readers.iter().for_each(|reader| expect_no_more(&sender, reader));
 }
 
-/// Only the very last copy runs into the hole.
+/// Only the very last copy runs into the hole. The backlog is sorted as one batch, so all of it is
+/// taken back.
 #[test]
-fn a_backlog_that_is_cut_short_sends_no_half_message_and_none_twice() {
+fn a_backlog_that_is_cut_short_sends_none_of_its_messages() {
     const LEN: usize = 2000;
-    let (mut daemon, _peer, readers) = crowd(patient(), 12);
+    let (mut daemon, peer, readers) = crowd(patient(), 12);
     let client = Raw::bind(&daemon);
     let send = |number, to: SocketAddr| client.try_send(to, &message(number, LEN)).unwrap();
     for reader in &readers {
@@ -78,12 +79,8 @@ fn a_backlog_that_is_cut_short_sends_no_half_message_and_none_twice() {
     wait_until("the client to be cut off", || client.is_cut_off());
 
     let other = daemon.bind(0);
-    for reader in &readers {
-        other.send_to(b"", name(reader)).unwrap();
-        let next = || reader.recv_with(|payload, _| payload.to_vec()).ok();
-        let all = std::iter::from_fn(next).take_while(|payload| !payload.is_empty());
-        assert!(all.zip(2..).all(|(payload, number)| payload == message(number, LEN)));
-    }
+    readers.iter().for_each(|reader| expect_no_more(&other, reader));
+    assert_eq!(counter(&peer, "recv_messages"), 2 * 12, "one before the backlog and one after");
 }
 
 #[test]

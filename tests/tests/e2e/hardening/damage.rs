@@ -4,11 +4,12 @@ use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::mem::offset_of;
 use std::os::unix::fs::FileExt;
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 
 use rds_client::RdsSocket;
 use rds_client::ipc::shm::DaemonPage;
-use rds_tests::Daemon;
+use rds_tests::{Daemon, Signal};
 
 use super::support::*;
 
@@ -93,6 +94,7 @@ type Spoil = fn(&Path);
 fn a_folder_from_a_newer_release_is_set_aside_untouched() {
     let mut scene = Scene::new();
     let files = ["journal", "congestion", "tx", "rx", "log"].map(|e| state_files(&scene.daemon, e));
+    assert!(files.iter().all(|kind| !kind.is_empty()), "{files:?}");
     let files = files.concat();
     files.iter().for_each(|file| overwrite(file, LAYOUT_AT, 2));
     let before: Vec<_> = files.iter().map(|file| fs::read(file).unwrap()).collect();
@@ -178,4 +180,25 @@ fn litter_in_the_folder_is_not_damage() {
     scene.neighbours_are_unharmed();
     expect_no_more(&scene.daemon.bind(0), &scene.sender);
     assert_eq!(counter(&scene.daemon, "state_set_aside"), 0);
+}
+
+/// Blank pages in place of these files would mean wrong bytes on the wire, or commits that are lost.
+#[test]
+fn a_file_of_the_daemons_own_that_is_truncated_under_it_ends_it_with_the_files_name() {
+    for extension in ["log", "journal", "congestion"] {
+        let mut scene = Scene::new();
+        scene.daemon.launch();
+        let file = scene.file(extension);
+        freeze(&mut scene.daemon);
+        // A new destination, so that the daemon writes to all three.
+        for to in [scene.peer.address(), rds_tests::address()] {
+            send_all(&scene.sender, (to, 4000).into(), 3..4, 100);
+        }
+        open(&file).set_len(0).unwrap();
+        scene.daemon.signal(Signal::SIGCONT);
+        assert_eq!(scene.daemon.wait().signal(), Some(Signal::SIGBUS as i32));
+        let expected = format!("cannot go on: {} was truncated", file.display());
+        assert!(scene.daemon.log().contains(&expected), "{}", scene.daemon.log());
+        scene.sets_aside(&file, "its magic number is wrong");
+    }
 }

@@ -12,7 +12,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use rds_client::RdsSocket;
 use rds_client::control::{ConnectionState, Frame, Request};
 use rds_proto::wire::TCP_PORT;
-use rds_tests::{Daemon, DaemonBuilder, PATIENCE, address, c_program, run, scale, wait_until};
+use rds_tests::{Daemon, DaemonBuilder, TIMEOUT, address, c_program, run, scale, wait_until};
 
 use super::support::*;
 
@@ -50,7 +50,7 @@ fn idle_costs(connections: usize, sockets: usize) -> [u64; 2] {
         .map(|all| all.iter().copied().fold(Daemon::builder(), DaemonBuilder::listen).start());
     let bind = |daemon: &Daemon, address: &IpAddr| {
         let socket = RdsSocket::bind_at(daemon.socket(), (*address, 0)).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         socket
     };
     let exchange = |serial: usize, here: &RdsSocket, there: &RdsSocket| {

@@ -153,6 +153,8 @@ fn closing_an_overrun_socket_frees_its_connection_and_its_port() {
     });
     let stalls = counter(&daemon, "send_stalls");
     wait_until("another try", || counter(&daemon, "send_stalls") > stalls + 1);
-    expect_no_more(&sender, &daemon.bind(4000));
-    assert!(report(&daemon).sockets.iter().all(|socket| !socket.congested));
+    let successor = daemon.bind(4000);
+    expect_no_more(&sender, &successor);
+    let congested: Vec<_> = report(&daemon).sockets.iter().map(|s| s.congested).collect();
+    assert_eq!(congested, [false; 2]);
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use rds_client::Events;
 use rds_client::control::EventKind;
-use rds_tests::{Daemon, Netns, PATIENCE, Signal, Traffic, scale, wait_until};
+use rds_tests::{Daemon, Netns, Signal, TIMEOUT, Traffic, scale, wait_until};
 
 use super::support::*;
 
@@ -17,7 +17,7 @@ fn daemon_in(netns: &Netns) -> Daemon {
 
 fn next_drop(events: &mut Events) -> String {
     loop {
-        let event = events.recv(Some(PATIENCE)).unwrap().expect("no drop came");
+        let event = events.recv(Some(TIMEOUT)).unwrap().expect("no drop came");
         if let EventKind::Drop { reason, .. } = event.kind {
             return reason;
         }

@@ -12,7 +12,7 @@ use nix::poll::PollFlags;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use rds_client::RdsSocket;
 use rds_client::ipc::shm::{Access, DaemonPage, Mapping};
-use rds_tests::{Daemon, PATIENCE, wait_until};
+use rds_tests::{Daemon, TIMEOUT, wait_until};
 
 use super::support::*;
 
@@ -35,7 +35,7 @@ fn epoll_once(socket: &RdsSocket, wanted: EpollFlags, mode: EpollFlags) {
     let (epoll, mut ready) =
         (Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).unwrap(), [EpollEvent::empty()]);
     epoll.add(socket, EpollEvent::new(wanted | mode, 0)).unwrap();
-    assert_eq!(epoll.wait(&mut ready, EpollTimeout::try_from(PATIENCE).unwrap()), Ok(1));
+    assert_eq!(epoll.wait(&mut ready, EpollTimeout::try_from(TIMEOUT).unwrap()), Ok(1));
     assert_eq!(ready[0].events(), wanted);
 }
 
@@ -166,5 +166,5 @@ fn a_token_that_is_late_or_withdrawn_leaves_the_descriptor_right() {
     assert!(is_empty());
     page.tokens_sent.fetch_sub(1, SeqCst);
     send_all(&sender, name(&reader), 0..1, 8);
-    assert!(is_ready(&reader, PollFlags::POLLIN, PATIENCE));
+    assert!(is_ready(&reader, PollFlags::POLLIN, TIMEOUT));
 }

@@ -5,7 +5,9 @@ use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
 use std::process::Command;
 
-use rds_tests::{Daemon, Signal, Traffic, address, address_pair, run, wait_for, wait_until};
+use rds_tests::{
+    Daemon, DaemonBuilder, Signal, Traffic, address, address_pair, run, skip, wait_for, wait_until,
+};
 
 use super::support::*;
 
@@ -74,12 +76,26 @@ impl Drop for Small {
 
 #[test]
 fn a_full_state_folder_refuses_by_name_loses_nothing_and_recovers() {
+    fill_the_state_folder(Daemon::builder());
+}
+
+/// Before Linux 5.14, `madvise` does not know the advice that reserves pages.
+#[test]
+fn a_full_state_folder_does_the_same_on_an_old_kernel() {
+    if Command::new("strace").arg("-V").output().is_err() {
+        return skip("strace is not installed");
+    }
+    let strace = ["strace", "-D", "--trace=madvise", "--inject=madvise:error=EINVAL"];
+    fill_the_state_folder(Daemon::builder().wrapper(&strace));
+}
+
+fn fill_the_state_folder(options: DaemonBuilder) {
     if !is_root("mounting a file system") {
         return;
     }
     let (lower, higher) = address_pair();
     let (mut daemon, peer) =
-        (Daemon::builder().listen(lower).stopped(), Daemon::builder().listen(higher).start());
+        (options.listen(lower).stopped(), Daemon::builder().listen(higher).start());
     let small = Small::under(&daemon);
     daemon.launch();
     let (socket, wanderer, remote) = (daemon.bind(0), daemon.bind(0), peer.bind(0));

@@ -16,7 +16,7 @@ use rds_client::ipc::shm::LAYOUT;
 use rds_client::ipc::{Blocking, Endpoint, path};
 use rds_client::{RdsSocket, SendError};
 use rds_tests::audit::{Stream, figure};
-use rds_tests::{Daemon, DaemonBuilder, PATIENCE, Signal, address_pair, skip, wait_until};
+use rds_tests::{Daemon, DaemonBuilder, Signal, TIMEOUT, address_pair, skip, wait_until};
 use rustix::thread::{Gid, Uid, set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
 pub const MIB: usize = 1 << 20;
@@ -163,7 +163,7 @@ impl Raw {
     }
 
     pub fn is_cut_off(&self) -> bool {
-        self.endpoint.status().cut_off.load(std::sync::atomic::Ordering::Relaxed) != 0
+        self.endpoint.daemon_page().cut_off().load(std::sync::atomic::Ordering::Relaxed) != 0
     }
 }
 
@@ -251,7 +251,7 @@ impl Usage {
             {
                 return now;
             }
-            assert!(start.elapsed() < PATIENCE, "it held {self:?}, and now holds {now:?}");
+            assert!(start.elapsed() < TIMEOUT, "it held {self:?}, and now holds {now:?}");
             thread::sleep(Duration::from_millis(50));
         }
     }

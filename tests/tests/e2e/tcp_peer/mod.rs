@@ -1,9 +1,9 @@
 //! A real daemon against a scripted peer, which mostly plays a kernel.
 
+mod direct_placement;
 mod faults;
 mod kernel;
-mod landings;
-mod loans;
+mod zero_copy;
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;

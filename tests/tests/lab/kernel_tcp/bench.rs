@@ -141,7 +141,9 @@ pub fn control(daemon: &Daemon) -> rds_client::Daemon {
 /// The drops of every connection, as `local reason count`, and their sum.
 pub fn drops(daemon: &Daemon) -> (Vec<String>, u64) {
     let (mut lines, mut sum) = (Vec::new(), 0);
-    for connection in control(daemon).report().unwrap().connections {
+    let connections = control(daemon).report().unwrap().connections;
+    assert!(!connections.is_empty(), "there is no connection to have dropped");
+    for connection in connections {
         for (reason, count) in connection.drops {
             lines.push(format!("{} {reason} {count}", connection.local));
             sum += count;
@@ -189,10 +191,17 @@ impl Audit {
     }
 }
 
+#[track_caller]
+fn wait_for_all(audits: impl IntoIterator<Item = Audit>) -> Vec<(String, [Finished; 2])> {
+    let results: Vec<_> = audits.into_iter().map(Audit::wait).collect();
+    assert!(!results.is_empty(), "no audit ran");
+    results
+}
+
 /// Asserts that each stream ran to its end and was perfect. Gives the reports.
 #[track_caller]
 pub fn pass(audits: impl IntoIterator<Item = Audit>) -> Vec<String> {
-    let results: Vec<_> = audits.into_iter().map(Audit::wait).collect();
+    let results = wait_for_all(audits);
     let failed = results.iter().filter(|(_, both)| !both.iter().all(|end| end.status.success()));
     let failed: String = failed.map(|(report, _)| report.as_str()).collect();
     assert!(failed.is_empty(), "{failed}");
@@ -202,7 +211,7 @@ pub fn pass(audits: impl IntoIterator<Item = Audit>) -> Vec<String> {
 /// Like [`pass`], but allows one finding, such as `lost`.
 #[track_caller]
 pub fn tolerate(allowed: &str, audits: impl IntoIterator<Item = Audit>) {
-    for (report, _) in audits.into_iter().map(Audit::wait) {
+    for (report, _) in wait_for_all(audits) {
         println!("{report}");
         assert_eq!(figure(&report, "confirmed"), 1, "{report}");
         for finding in ["lost", "duplicated", "reordered", "corrupt"] {

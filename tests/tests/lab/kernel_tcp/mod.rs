@@ -192,7 +192,8 @@ fn replace_a_kernel(bench: &Bench) {
     let [from_rdsd, from_kernel] = under_load(bench, &mut daemon, &ends, 1, |daemon, _| {
         wait_until("the paths to be merged", || {
             let connections = control(daemon).report().unwrap().connections;
-            connections.iter().all(|c| c.drops.contains_key("reconfigured"))
+            connections.iter().filter(|c| c.drops.contains_key("reconfigured")).count()
+                == ends.len()
         });
     });
     for pings in queued {

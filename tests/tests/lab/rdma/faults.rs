@@ -3,7 +3,7 @@
 use rds_proto::DropReason::*;
 use rds_tests::audit::Stream;
 use rds_tests::lab::v4;
-use rds_tests::{PATIENCE, scale, wait_until, wait_within};
+use rds_tests::{TIMEOUT, scale, wait_until, wait_within};
 
 use super::node::{Node, builder, passive};
 use super::{Device, Resources};
@@ -74,7 +74,7 @@ pub fn reconnects(device: Device) {
     returns(&b, "the baseline after successes");
 
     let fails = |reason| {
-        let limit = PATIENCE * (1 + count as u32 / 100);
+        let limit = TIMEOUT * (1 + count as u32 / 100);
         wait_within(limit, "the failed attempts", || (a.drops(reason) >= count / 2).then_some(()));
     };
     b.set(&["peers.allow=10.77.0.2/32"]);

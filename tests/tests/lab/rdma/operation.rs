@@ -82,7 +82,10 @@ fn rejection(node: &Node, peer: &Node, change: &[&str]) -> String {
         let verbs = Resources::steady(node.id());
         (node.control().get(None).unwrap(), lane.link, lane.drops, verbs)
     };
-    wait_until("every lane", || node.report().connections.iter().all(|c| c.link.is_some()));
+    wait_until("every lane", || {
+        let lanes = node.report().connections;
+        !lanes.is_empty() && lanes.iter().all(|lane| lane.link.is_some())
+    });
     let before = state();
     let error = node.try_set(&[&["heartbeat.interval=2s"], change].concat()).unwrap_err();
     assert_eq!(state(), before);

@@ -7,7 +7,7 @@ use rds_proto::DropReason::{self, *};
 use rds_proto::transport::Transport;
 use rds_proto::{ConnKey, Time};
 use rds_tests::lab::v4;
-use rds_tests::{PATIENCE, Process, Signal, Traffic, sh, shell, wait_until};
+use rds_tests::{Process, Signal, TIMEOUT, Traffic, sh, shell, wait_until};
 use rds_transport_ib::{Fault, IbTransport, Settings};
 
 use super::node::{Node, builder, passive};
@@ -218,7 +218,7 @@ fn unserved(scene: &mut Scene, reason: DropReason) {
     let mut events = node.control().subscribe().unwrap();
     node.set(&["listen=[]"]);
     wait_until(reason.name(), || {
-        let event = events.recv(Some(PATIENCE)).unwrap().unwrap();
+        let event = events.recv(Some(TIMEOUT)).unwrap().unwrap();
         matches!(event.kind, EventKind::Drop { code, .. } if code == reason.code())
     });
     assert_eq!(node.report().connections, []);

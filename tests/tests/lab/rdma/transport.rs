@@ -12,7 +12,7 @@ use rds_proto::transport::{Event, LinkId, LinkInfo, ListenError, RdmaInfo, Trans
 use rds_proto::{ConnKey, DropReason};
 use rds_tests::lab::{Lab, v4, v6};
 use rds_tests::transport_suite::{self, End, frames};
-use rds_tests::{PATIENCE, Process, run, scale, sh, shell};
+use rds_tests::{Process, TIMEOUT, run, scale, sh, shell};
 use rds_transport_ib::{IbTransport, Settings};
 
 use super::{Device, RXE, Resources, SIW, both_hosts, case};
@@ -268,7 +268,7 @@ fn a_silent_peer(device: Device) {
         rig.a.close(cut_off);
         rig.a.close(ignored);
         unanswered.push(request);
-        assert!(start.elapsed() < PATIENCE);
+        assert!(start.elapsed() < TIMEOUT);
     }
     exchange(&mut rig, links, &[10]);
     unanswered.into_iter().for_each(|request| rig.b.close(request));

@@ -1,4 +1,4 @@
-//! Pages that TCP has borrowed from a log must not change while a peer may still read them.
+//! The pages of a zero-copy send must not change while a peer may still read them.
 
 use std::process::Command;
 
@@ -11,14 +11,14 @@ use rds_tests::{Daemon, skip, wait_until};
 use super::Scene;
 use crate::support::{address_of, bytes, receive, report};
 
-/// Long enough to be lent, and short enough for a new connection's window.
+/// Long enough for a zero-copy send, and short enough for a new connection's window.
 const LEN: usize = 33_000;
 
 fn next_message(peer: &mut Peer) -> Frame {
     std::iter::from_fn(|| peer.frame()).find(|frame| frame.header.destination == PORT).unwrap()
 }
 
-/// Lends a message to a peer that reads it only after `upset`, a cancel and many more messages.
+/// Sends a message, with no copy, to a peer that reads it only after `upset`, a cancel and many more messages.
 fn read_after(upset: impl Fn(&mut Scene)) {
     let (mut scene, mut peer) = Scene::with_rdsd();
     let send = |scene: &Scene, seed| scene.socket.send_to(&bytes(LEN, seed), (scene.kernel, PORT));
@@ -29,15 +29,15 @@ fn read_after(upset: impl Fn(&mut Scene)) {
         peer.write(Header { ack, ..Header::new(0, 0, 0) }, &[]);
         scene.socket.flush().unwrap();
     }
-    let loans = scene.counter("link_loans");
+    let before = scene.counter("link_loans");
     send(&scene, 0).unwrap();
-    wait_until("the peer's TCP to have the loan", || {
+    wait_until("the peer's TCP to have the pages", || {
         let Report { counters, connections, .. } = report(&scene.daemon);
-        counters["link_loans"] > loans
+        counters["link_loans"] > before
             && connections[0].link_acknowledged == connections[0].link_written
     });
     upset(&mut scene);
-    // Enough to go round the ring, wherever the next run begins.
+    // Enough to go round the ring, wherever the next segment begins.
     for seed in 1..10 {
         scene.socket.cancel_all().unwrap();
         let taken = scene.counter("send_messages");
@@ -48,17 +48,17 @@ fn read_after(upset: impl Fn(&mut Scene)) {
 }
 
 #[test]
-fn lent_pages_outlast_a_cancel() {
+fn shared_pages_outlast_a_cancel() {
     read_after(|_| ());
 }
 
 #[test]
-fn lent_pages_outlast_their_link() {
+fn shared_pages_outlast_their_link() {
     read_after(|scene| scene.daemon.reset(scene.kernel));
 }
 
 #[test]
-fn lent_pages_outlast_their_daemon() {
+fn shared_pages_outlast_their_daemon() {
     read_after(|scene| {
         scene.daemon.kill();
         scene.daemon.launch();
@@ -66,7 +66,7 @@ fn lent_pages_outlast_their_daemon() {
 }
 
 #[test]
-fn a_daemon_that_may_not_lend_copies() {
+fn a_daemon_that_may_not_splice_copies() {
     if Command::new("strace").arg("-V").output().is_err() {
         return skip("strace is not installed");
     }

@@ -10,7 +10,7 @@ use super::{SOCKET, Scene};
 use crate::support::{address_of, bytes, receive, report};
 
 const LEN: usize = 300_000;
-/// Where a message stops to be interrupted. The daemon has begun to land it by then.
+/// Where a message stops to be interrupted. The daemon has begun to place it by then.
 const CUTS: [usize; 2] = [1000, 100_000];
 
 impl Scene {
@@ -38,7 +38,7 @@ impl Scene {
 }
 
 #[test]
-fn a_landing_keeps_what_it_read_of_the_next_frame() {
+fn a_placement_keeps_what_it_read_of_the_next_frame() {
     let (scene, mut peer) = Scene::with_rdsd();
     for (seed, early) in (0..).zip([0, 1, HEADER_LEN - 1, HEADER_LEN, HEADER_LEN + 2]) {
         let rest = scene.begin(&mut peer, seed);

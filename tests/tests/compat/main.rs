@@ -1,0 +1,9 @@
+//! This checkout against a release, with the real programs of both. `make compat` runs it.
+
+mod clients;
+mod config;
+mod fabric;
+mod names;
+mod peers;
+mod state;
+mod support;

@@ -1,0 +1,68 @@
+//! The release's daemon and this checkout's as peers. The lower address is the one that dials.
+
+use rds_tests::Build::{self, Current, Released};
+use rds_tests::audit::Stream;
+use rds_tests::{Daemon, Process, run};
+
+use crate::support::*;
+
+#[track_caller]
+fn assert_known_as_rdsd(a: &Daemon, b: &Daemon) {
+    for (daemon, peer) in [(a, b), (b, a)] {
+        assert_eq!(daemon.wait_for_state(peer.address(), "up")["peer"], "rdsd");
+    }
+}
+
+fn lose_nothing(builds: [Build; 2]) {
+    let mut daemons = pair(builds);
+    let [a, b] = &daemons;
+    let audits = Audits::start(a, b);
+    assert_known_as_rdsd(a, b);
+    for _ in 0..3 {
+        for (daemon, peer) in [(a, b), (b, a)] {
+            daemon.reset(peer.address());
+            Audits::flow([a, b]);
+        }
+    }
+    for (daemon, peer) in [(a, b), (b, a)] {
+        assert_eq!(daemon.connection(peer.address()).unwrap()["drops"]["user_reset"], 3);
+    }
+    for victim in 0..2 {
+        daemons[victim].kill();
+        daemons[victim].launch();
+        Audits::flow(daemons.each_ref());
+    }
+    let [a, b] = &daemons;
+    assert_known_as_rdsd(a, b);
+    assert_nothing_given_up([a, b]);
+    audits.finish();
+}
+
+#[test]
+fn nothing_is_lost_through_resets_and_crashes_when_the_old_daemon_dials() {
+    lose_nothing([Released, Current]);
+}
+
+#[test]
+fn nothing_is_lost_through_resets_and_crashes_when_the_new_daemon_dials() {
+    lose_nothing([Current, Released]);
+}
+
+#[test]
+fn pings_congestion_and_undelivered_reports_pass_both_ways() {
+    for builds in [[Released, Current], [Current, Released]] {
+        let [a, b] = pair(builds);
+        for (from, to) in [(&a, &b), (&b, &a)] {
+            let (near, far) = (from.address(), to.address());
+            run(&mut tool(from, &format!("rds-ping -c 1 -W 60 {far}")));
+
+            let before = counter(from, "cong_update_received");
+            Stream::start(from, to, 4000, 300, ["-m 8192", "-b 4096 -d 1000"]).finish();
+            assert!(counter(from, "cong_update_received") > before, "{builds:?}");
+
+            let mut hello = tool(from, &format!("examples/hello {near}:0 {far}:4001"));
+            let refused = Process::spawn(&mut hello).wait();
+            assert!(refused.stderr.contains("ConnectionRefused"), "{refused}");
+        }
+    }
+}
