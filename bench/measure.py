@@ -6,12 +6,16 @@ import json
 import os
 import random
 import resource
+import shlex
 import socket
 import subprocess
+import sys
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -20,7 +24,6 @@ ROOT = Path(__file__).resolve().parent.parent
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
 BINARIES = TARGET / "release"
 HELPERS = TARGET / "bench"
-PRELOAD = BINARIES / "librds_preload.so"
 
 
 @dataclass(frozen=True)
@@ -35,10 +38,30 @@ class Sample:
 class Daemon:
     socket: Path
     pid: int
+    preload: Path
 
     def cpu_seconds(self) -> float:
         threads = Path(f"/proc/{self.pid}/task").iterdir()
         return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
+
+
+@dataclass(frozen=True)
+class Build:
+    """The programs under test, and the heuristic, if any, that their daemons go without."""
+
+    binaries: Path = BINARIES
+    without: str = ""
+
+    @staticmethod
+    def of_commit(commit: str) -> Build:
+        command = [str(ROOT / "tests/compat/build-commit"), commit, "release"]
+        built = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+        if built.returncode:
+            raise SystemExit(f"cannot build {commit}")
+        return Build(Path(built.stdout.rstrip("\n")) / "target/release")
+
+    def env(self) -> dict[str, str]:
+        return {"RDSD_WITHOUT": self.without} if self.without else {}
 
 
 def build_helpers() -> None:
@@ -65,7 +88,7 @@ def output_of(command: Sequence[object], env: Mapping[str, str] | None = None) -
 
 @contextmanager
 def daemons(
-    *addresses: Sequence[str], env: Mapping[str, str] | None = None
+    build: Build, *addresses: Sequence[str], env: Mapping[str, str] | None = None
 ) -> Iterator[list[Daemon]]:
     """One daemon for each list of addresses. Only the TCP port differs from the defaults."""
     port = free_port()
@@ -74,19 +97,41 @@ def daemons(
         started = []
         for number, own in enumerate(addresses):
             path = folder / f"{number}.sock"
-            command = [str(BINARIES / "rdsd"), "--socket", str(path)]
+            command = [str(build.binaries / "rdsd"), "--socket", str(path)]
             command += ["--set", f"tcp.port={port}", "--set", "log.level=error"]
             command += [word for address in own for word in ("--listen", address)]
             process = stack.enter_context(
-                subprocess.Popen(command, env={**os.environ, **(env or {})})
+                subprocess.Popen(command, env={**os.environ, **build.env(), **(env or {})})
             )
             stack.callback(process.terminate)
             while not path.exists():
                 if process.poll() is not None:
                     raise RuntimeError("rdsd did not start")
                 time.sleep(0.01)
-            started.append(Daemon(path, process.pid))
+            started.append(Daemon(path, process.pid, build.binaries / "librds_preload.so"))
         yield started
+
+
+class Rig(ExitStack):
+    """A build, with the daemons that its cases share. Each starts when it is first needed."""
+
+    def __init__(self, build: Build) -> None:
+        super().__init__()
+        self.build = build
+
+    @cached_property
+    def single(self) -> list[Daemon]:
+        return self.enter_context(daemons(self.build, []))
+
+    @cached_property
+    def pair(self) -> list[Daemon]:
+        return self.enter_context(daemons(self.build, ["127.0.0.1"], ["127.0.0.2"]))
+
+    @cached_property
+    def slowed_pair(self) -> list[Daemon]:
+        """Its daemons spin for 200 µs before each write."""
+        slow = {"LD_PRELOAD": str(HELPERS / "delay.so"), "DELAY_NS": "200000"}
+        return self.enter_context(daemons(self.build, ["127.0.0.1"], ["127.0.0.2"], env=slow))
 
 
 def children_cpu() -> float:
@@ -100,7 +145,7 @@ def baseline(
     """One run of baseline.c. In `rds` mode it is preloaded, and its two sides use `pair`."""
     env = {}
     if pair:
-        libraries = [HELPERS / "delay.so"] * bool(delay_ns) + [PRELOAD]
+        libraries = [HELPERS / "delay.so"] * bool(delay_ns) + [pair[0].preload]
         env = {
             "LD_PRELOAD": " ".join(map(str, libraries)),
             "DELAY_NS": str(delay_ns),
@@ -136,34 +181,49 @@ def ucx(test: str, size: int) -> Sample:
     return Sample(value, 2 * (value if test == "lat" else 1e6 / value))
 
 
-def rds_bench(seconds: float, *arguments: object) -> dict[str, Any]:
+def rds_bench(build: Build, seconds: float, *arguments: object) -> dict[str, Any]:
     """The result of one test of rds-bench, which uses the Rust API and its own daemons."""
-    command = [BINARIES / "rds-bench", "--json", "--quiet", "--time", seconds, *arguments]
-    result: dict[str, Any] = json.loads(output_of(command, {"TMPDIR": "/dev/shm"}))
+    command = [build.binaries / "rds-bench", "--json", "--quiet", "--time", seconds, *arguments]
+    result: dict[str, Any] = json.loads(output_of(command, {"TMPDIR": "/dev/shm", **build.env()}))
     return result
 
 
-def idle_share(connections: int, seconds: float) -> Sample:
+def idle_share(build: Build, connections: int, seconds: float) -> Sample:
     """The percentage of a core that a daemon uses to keep idle connections alive."""
     network = f"127.{random.randrange(1, 250)}.{random.randrange(250)}"
     far = [f"{network}.{2 + number}" for number in range(connections)]
-    with daemons([f"{network}.1"], far) as (near, _):
+    with daemons(build, [f"{network}.1"], far) as (near, _):
         for address in far:
-            output_of([BINARIES / "rds-ping", "-c", 1, address], {"RDSD_SOCKET": str(near.socket)})
+            ping = [build.binaries / "rds-ping", "-c", 1, address]
+            output_of(ping, {"RDSD_SOCKET": str(near.socket)})
         time.sleep(2)
         before = near.cpu_seconds()
         time.sleep(seconds)
         return Sample(100 * (near.cpu_seconds() - before) / seconds)
 
 
-def lab(rounds: int, seconds: int) -> dict[tuple[str, str, str, int], list[Sample]]:
-    """By transport, stack, qperf test and size: bytes a second, or nanoseconds one way."""
-    guest = f"{ROOT / 'bench/guest'} {BINARIES} {rounds} {seconds}"
-    command = [str(ROOT / "tests/lab/pair"), guest, guest]
-    text = subprocess.check_output(command, env={**os.environ, "LAB_TIMEOUT": "900"}, text=True)
-    results: dict[tuple[str, str, str, int], list[Sample]] = {}
-    for words in map(str.split, text.splitlines()):
-        if words[1:2] == ["result"] and float(words[6]) > 0:
-            key = (words[2], words[3], words[4], int(words[5]))
-            results.setdefault(key, []).append(Sample(float(words[6])))
+@dataclass(frozen=True)
+class LabCase:
+    transport: str
+    test: str
+    size: int
+
+
+def lab(
+    cases: Sequence[LabCase], builds: Sequence[Build], peers: bool, rounds: int, seconds: int
+) -> dict[str, dict[LabCase, list[Sample]]]:
+    """Bytes a second, or nanoseconds one way, for `kernel`, `perftest` and each build's number."""
+    names = " ".join(f"{case.transport}:{case.test}:{case.size}" for case in cases)
+    words = [ROOT / "bench/guest", rounds, seconds, names, "peers" if peers else "alone"]
+    guest = shlex.join(map(str, [*words, *(build.binaries for build in builds)]))
+    env = {**os.environ, "LAB_TIMEOUT": str(600 + 100 * rounds * len(builds))}
+    text = subprocess.check_output([str(ROOT / "tests/lab/pair"), guest, guest], env=env, text=True)
+    results: dict[str, dict[LabCase, list[Sample]]] = defaultdict(dict)
+    for line in text.splitlines():
+        match line.split():
+            case [_, "result", transport, stack, test, size, figure] if float(figure) > 0:
+                case = LabCase(transport, test, int(size))
+                results[stack].setdefault(case, []).append(Sample(float(figure)))
+            case [_, "result", *_]:
+                print(f"qperf gave no figure: {line}", file=sys.stderr)
     return results

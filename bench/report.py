@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import median
 
-from measure import ROOT, Sample
+from measure import ROOT, LabCase, Sample
 
 Row = tuple[str, str]  # What was measured, and the column.
 Results = dict[Row, list[Sample]]
@@ -18,7 +18,11 @@ Results = dict[Row, list[Sample]]
 PAGE = ROOT / "docs/performance.md"
 CHART = ROOT / "docs/performance.svg"
 RDSD, ZEROMQ, TCP = "rdsd, preloaded", "ZeroMQ", "TCP, a send a message"
-ROUND_TRIP = "64 B round trip"
+ROUND_TRIP, P99 = "64 B round trip", "p99 round trip, µs"
+IDLE, ONE_WAY = "% of a core", "µs one way"
+LOWER_IS_BETTER = {ROUND_TRIP, P99, IDLE, ONE_WAY}
+# A row is flagged if it is below this, against another commit.
+FLOOR = 0.9
 
 
 def number(value: float) -> str:
@@ -32,10 +36,12 @@ def middle(samples: Sequence[Sample]) -> float:
     return median(sample.value for sample in samples)
 
 
-def with_spread(samples: Sequence[Sample], scale: float = 1) -> str:
+def with_spread(samples: Sequence[Sample]) -> str:
+    if not samples:
+        return "failed"
     values = [sample.value for sample in samples]
     spread = (max(values) - min(values)) / 2 / middle(samples)
-    return f"{number(middle(samples) * scale)} ±{spread:.0%}"
+    return f"{number(middle(samples))} ±{spread:.0%}"
 
 
 def cpu(samples: Sequence[Sample]) -> str:
@@ -104,27 +110,88 @@ def relative(results: Results) -> str:
     return table(["Case", "Unit", "Median", "Ratio to the first", "CPU µs a message"], rows)
 
 
-def lab(results: Mapping[tuple[str, str, str, int], Sequence[Sample]]) -> str:
+def label(row: Row) -> str:
+    """A row's name in the tables that mix parts, and for `--only`."""
+    return ": ".join(row)
+
+
+def listing(results: Results) -> str:
+    rows = ([label(row), with_spread(samples), cpu(samples)] for row, samples in results.items())
+    return table(["Row", "Median", "CPU µs a message"], rows)
+
+
+def advantage(row: Row, first: Results, second: Results) -> float:
+    """The ratio of the medians, above 1 where `first` is better. 0 if either has no figure."""
+    if not (first[row] and second[row]):
+        return 0
+    ratio = middle(first[row]) / middle(second[row])
+    return 1 / ratio if row[1] in LOWER_IS_BETTER else ratio
+
+
+def below_floor(new: Results, old: Results) -> list[Row]:
+    return [row for row in old if advantage(row, new, old) < FLOOR]
+
+
+def against(new: Results, old: Results, commit: str) -> str:
+    flagged = below_floor(new, old)
+    rows = (
+        [
+            label(row),
+            with_spread(new[row]),
+            with_spread(old[row]),
+            f"{advantage(row, new, old):.2f}" + f" **below {FLOOR}**" * (row in flagged),
+        ]
+        for row in old
+    )
+    return table(["Row", "This checkout", commit, "Ratio, above 1 is better"], rows)
+
+
+def heuristics(measured: Mapping[str, Sequence[Results]]) -> str:
+    """From each heuristic's results with it on, and with it off."""
+    rows = (
+        [
+            f"`{name}`",
+            label(row),
+            str(len(on[row])),
+            with_spread(on[row]),
+            with_spread(off[row]),
+            f"{advantage(row, on, off) - 1:+.0%}",
+        ]
+        for name, (on, off) in measured.items()
+        for row in on
+    )
+    head = ["Heuristic", "Row", "Runs", "On", "Off", "Gain"]
+    return f"{machine()}. Medians, ± half their range.\n\n{table(head, rows)}"
+
+
+def lab_row(case: LabCase) -> Row:
+    name = f"{'TCP' if case.transport == 'tcp' else 'soft-RoCE'}, `{case.test}`, {case.size:,} B"
+    return name, "MB/s" if case.test == "rds_bw" else ONE_WAY
+
+
+def lab_results(cases: Sequence[LabCase], measured: Mapping[LabCase, Sequence[Sample]]) -> Results:
+    """One stack's figures in the units of their rows. A case that failed has no samples."""
+    scales = {"rds_bw": 1e-6, "rds_lat": 1e-3}
+    return {
+        lab_row(case): [Sample(s.value * scales[case.test]) for s in measured.get(case, [])]
+        for case in cases
+    }
+
+
+def lab(rdsd: Results, kernel: Results, verbs: Results) -> str:
     rows = []
-    for transport, stack, test, size in results:
-        if stack != "kernel":
-            continue
-        kernel, rdsd, limit = (
-            results.get((transport, s, test, size)) for s in ("kernel", "rdsd", "perftest")
-        )
-        unit, scale = ("MB/s", 1e-6) if test == "rds_bw" else ("µs one way", 1e-3)
-        figures = [with_spread(samples, scale) if samples else "" for samples in (kernel, rdsd)]
-        ratio = f"{middle(rdsd) / middle(kernel):.2f}" if kernel and rdsd else "rdsd failed"
-        name = f"{'TCP' if transport == 'tcp' else 'soft-RoCE'}, `{test}`, {size:,} B"
-        rows.append([name, unit, *figures, ratio, number(middle(limit) * scale) if limit else ""])
+    for row, own in rdsd.items():
+        ratio = f"{middle(own) / middle(kernel[row]):.2f}" if own and kernel[row] else ""
+        limit = number(middle(verbs[row])) if verbs[row] else ""
+        rows.append([*row, with_spread(kernel[row]), with_spread(own), ratio, limit])
     return table(["", "Unit", "Kernel RDS", "rdsd", "rdsd over kernel", "`ib_send_bw`"], rows)
 
 
 def chart(results: Results) -> str:
     """A panel of bars for each column."""
     names, columns = axes(results)
-    label, bar, line, panel = 160, 190, 20, 20 * (len(names) + 2)
-    width, height = 2 * (label + bar + 70), panel * math.ceil(len(columns) / 2) + 10
+    margin, bar, line, panel = 160, 190, 20, 20 * (len(names) + 2)
+    width, height = 2 * (margin + bar + 70), panel * math.ceil(len(columns) / 2) + 10
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
         'font-family="sans-serif" font-size="12">',
@@ -138,7 +205,7 @@ def chart(results: Results) -> str:
             name: middle(results[name, column]) for name in names if (name, column) in results
         }
         for place, (name, value) in enumerate(values.items(), 1):
-            x, y, length = left + label, top + place * line, bar * value / max(values.values())
+            x, y, length = left + margin, top + place * line, bar * value / max(values.values())
             colour = "#1a6fb5" if name.startswith("rdsd") else "#a0a6ad"
             parts += [
                 f'<text x="{x - 6}" y="{y}" text-anchor="end">{name}</text>',
@@ -148,7 +215,15 @@ def chart(results: Results) -> str:
     return "\n".join([*parts, "</svg>", ""])
 
 
+def markers(part: str) -> tuple[str, str]:
+    return f"<!-- {part} -->\n", f"<!-- end of {part} -->"
+
+
+def has_place_for(part: str) -> bool:
+    return all(marker in PAGE.read_text() for marker in markers(part))
+
+
 def update_page(part: str, text: str) -> None:
-    start, end = f"<!-- {part} -->\n", f"\n<!-- end of {part} -->"
+    start, end = markers(part)
     before, rest = PAGE.read_text().split(start)
-    PAGE.write_text(before + start + text + rest[rest.index(end) :])
+    PAGE.write_text(f"{before}{start}{text}\n{rest[rest.index(end) :]}")

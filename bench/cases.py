@@ -1,0 +1,123 @@
+"""The rows of each part of the benchmark, and how each is measured."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import measure
+from measure import LabCase, Rig, Sample
+from report import IDLE, P99, RDSD, ROUND_TRIP, TCP, ZEROMQ, Row
+
+
+@dataclass(frozen=True)
+class Case:
+    run: Callable[[Rig], Sample]
+    # It measures other software, whatever the rig.
+    third_party: bool = False
+
+
+Cases = dict[Row, Case]
+
+API, SAME_HOST = "rdsd, Rust API", "rdsd, same host"
+RATE = "64 B messages/s"
+ONE_TO_8 = "one to 8", RATE
+MESH = "1,000 connections, 40 to 25", RATE
+FAN_OUT = "1,000 connections, one to 1,000", RATE
+FAN_IN = "1,000 connections, 1,000 to one", RATE
+
+COLUMNS = {
+    ROUND_TRIP: ("lat", 64),
+    "64 B": ("rate", 64),
+    "8 KiB": ("rate", 8192),
+    "1 MiB": ("rate", 1 << 20),
+}
+
+# Each name that RDSD_WITHOUT takes, and the rows where that heuristic can matter.
+HEURISTICS: dict[str, list[Row]] = {
+    "write-coalescing": [MESH, FAN_OUT, FAN_IN],
+    "busy-poll": [(name, ROUND_TRIP) for name in (RDSD, API)],
+    "congestion-grace": [FAN_IN, MESH],
+    "sorter": [ONE_TO_8, FAN_OUT, MESH],
+    "zero-copy": [(name, size) for size in ("8 KiB", "1 MiB") for name in (RDSD, API)],
+    "direct-placement": [(RDSD, "1 MiB"), (API, "1 MiB")],
+}
+
+LAB = [
+    LabCase(transport, test, size)
+    for transport in ("tcp", "roce")
+    for test, size in (("rds_bw", 1024), ("rds_bw", 65536), ("rds_lat", 64))
+]
+
+
+def api(seconds: float, test: str, *arguments: object, figure: str = "p50_us") -> Case:
+    def run(rig: Rig) -> Sample:
+        result = measure.rds_bench(rig.build, seconds, test, "--spawn", *arguments)
+        is_rate = test == "stream"
+        value = result["stream"]["messages_per_second"] if is_rate else result["latency"][figure]
+        cpu = result["cpu_ns_per_message"]
+        return Sample(value, cpu and cpu / 1000)
+
+    return Case(run)
+
+
+def one_column(test: str, size: int, seconds: float) -> dict[str, Case]:
+    def peer(mode: str) -> Case:
+        return Case(lambda _: measure.baseline(mode, test, size, seconds), third_party=True)
+
+    cases = {
+        RDSD: Case(lambda rig: measure.baseline("rds", test, size, seconds, rig.pair)),
+        ZEROMQ: peer("zmq"),
+        TCP: peer("tcp"),
+    }
+    if test == "rate":
+        cases["TCP, 64 KiB writes"] = peer("tcp-batched")
+    if shutil.which("ucx_perftest"):
+        cases["UCX over TCP"] = Case(lambda _: measure.ucx(test, size), third_party=True)
+    cases[API] = api(seconds, "latency" if test == "lat" else "stream", "--size", size)
+    cases[SAME_HOST] = Case(lambda rig: measure.baseline("rds", test, size, seconds, rig.single))
+    return cases
+
+
+def peers(seconds: float) -> Cases:
+    """rdsd beside its peers, in every column."""
+    return {
+        (name, column): case
+        for column, (test, size) in COLUMNS.items()
+        for name, case in one_column(test, size, seconds).items()
+    }
+
+
+def shapes(seconds: float) -> Cases:
+    """Many peers, many sockets, and latency under load."""
+
+    def stream(*arguments: object) -> Case:
+        # A thousand connections take a second or two to grow their queues.
+        return api(10 * seconds, "stream", *arguments)
+
+    return {
+        ("one connection", RATE): stream(),
+        ONE_TO_8: stream("--receivers", 8),
+        ("8 to one", RATE): stream("--senders", 8),
+        MESH: stream("--senders", 40, "--receivers", 25),
+        FAN_OUT: stream("--receivers", 1000),
+        FAN_IN: stream("--senders", 1000),
+        ("one connection beside 5,000 idle sockets", RATE): stream("--idle", 5000),
+        ("alone", P99): api(2 * seconds, "latency", figure="p99_us"),
+        ("beside a stream of 64 KiB messages", P99): api(2 * seconds, "loaded", figure="p99_us"),
+        ("100 idle connections", IDLE): Case(lambda rig: measure.idle_share(rig.build, 100, 3)),
+    }
+
+
+def delays(seconds: float) -> Cases:
+    """The same benchmark with a delay put into the send path on purpose."""
+
+    def run(pair: list[measure.Daemon], delay_ns: int = 0) -> Sample:
+        return measure.baseline("rds", "rate", 64, seconds, pair, delay_ns)
+
+    return {
+        ("no delay", RATE): Case(lambda rig: run(rig.pair)),
+        ("200 ns before each send", RATE): Case(lambda rig: run(rig.pair, 200)),
+        ("200 µs before each write of the daemons", RATE): Case(lambda rig: run(rig.slowed_pair)),
+    }
