@@ -128,7 +128,9 @@ fn what_tcp_acknowledged_but_the_kernel_never_took_is_sent_again() {
 #[test]
 fn only_flagged_repeats_are_dropped() {
     for mut scene in Scene::both() {
-        let mut peer = scene.connect(10);
+        let mut peer = scene.connect(9);
+        // Unprobed, the daemon would dial other paths, and the next `connect` could take one.
+        peer.probe(Extensions { paths: Some(8), ..Extensions::default() }.encode());
         peer.send(SOCKET, b"ten");
         scene.expect("ten");
         peer.close();
