@@ -46,7 +46,7 @@ pub fn socket(daemon: &Daemon, port: u16) -> Value {
     sockets.find(|socket| socket["bound"] == bound).cloned().unwrap_or_default()
 }
 
-/// Asserts that no daemon gave up a client, a message or its state.
+/// Asserts that no daemon cut a client off, or set any of its state aside.
 #[track_caller]
 pub fn assert_nothing_given_up(daemons: [&Daemon; 2]) {
     for name in ["state_set_aside", "sockets_cut_off"] {

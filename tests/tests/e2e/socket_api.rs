@@ -13,7 +13,7 @@ use nix::sys::signal::Signal;
 use rds_client::{MAX_MESSAGE, RdsSocket, SendError, TransportKind, Undelivered};
 use rds_tests::{Daemon, Netns, TIMEOUT, address, wait_for, wait_until};
 
-use crate::support::{SIZES, address_of, bytes, drain, fill, receive, report, send_error};
+use crate::support::{SIZES, address_of, bytes, drain, fill, freeze, receive, report, send_error};
 
 const BRIEF: Duration = Duration::from_millis(30);
 
@@ -120,11 +120,7 @@ pub struct StoppedDaemon<'a> {
 
 impl<'a> StoppedDaemon<'a> {
     pub fn new(daemon: &'a mut Daemon) -> Self {
-        daemon.signal(Signal::SIGSTOP);
-        let status = format!("/proc/{}/status", daemon.id());
-        wait_until("the daemon to stop", || {
-            fs::read_to_string(&status).unwrap().contains("stopped")
-        });
+        freeze(daemon);
         fs::rename(daemon.socket(), daemon.socket().with_extension("aside")).unwrap();
         let stand_in = UnixListener::bind(daemon.socket()).unwrap();
         stand_in.set_nonblocking(true).unwrap();

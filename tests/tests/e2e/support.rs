@@ -1,11 +1,11 @@
 //! What the tests of sockets and tools share.
 
-use std::io;
 use std::net::SocketAddr;
+use std::{fs, io};
 
 use rds_client::control::Report;
 use rds_client::{MAX_MESSAGE, RdsSocket, SendError};
-use rds_tests::{Daemon, wait_for};
+use rds_tests::{Daemon, Signal, wait_for, wait_until};
 
 /// Both sides of the sizes at which a record, page, write or ring changes.
 pub const SIZES: [usize; 16] = [
@@ -78,4 +78,11 @@ pub fn drain(socket: &RdsSocket, count: u64) {
     for number in 0..count {
         assert!(receive(socket) == bytes(1024, number), "message {number} of {count} is wrong");
     }
+}
+
+/// Sends SIGSTOP, and waits until it has taken effect.
+pub fn freeze(daemon: &mut Daemon) {
+    daemon.signal(Signal::SIGSTOP);
+    let status = format!("/proc/{}/status", daemon.id());
+    wait_until("the daemon to stop", || fs::read_to_string(&status).unwrap().contains("stopped"));
 }

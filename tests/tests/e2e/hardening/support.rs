@@ -16,8 +16,10 @@ use rds_client::ipc::shm::LAYOUT;
 use rds_client::ipc::{Blocking, Endpoint, path};
 use rds_client::{RdsSocket, SendError};
 use rds_tests::audit::{Stream, figure};
-use rds_tests::{Daemon, DaemonBuilder, Signal, TIMEOUT, address_pair, skip, wait_until};
+use rds_tests::{Daemon, DaemonBuilder, TIMEOUT, address_pair, skip, wait_until};
 use rustix::thread::{Gid, Uid, set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+
+pub use crate::support::freeze;
 
 pub const MIB: usize = 1 << 20;
 
@@ -48,13 +50,6 @@ pub fn wait_for_count(daemon: &Daemon, name: &str, count: u64) {
 #[track_caller]
 pub fn wait_for_log(daemon: &Daemon, text: &str) {
     wait_until(&format!("{text:?} in the log"), || daemon.log().contains(text));
-}
-
-/// Sends SIGSTOP, and waits until it has taken effect.
-pub fn freeze(daemon: &mut Daemon) {
-    daemon.signal(Signal::SIGSTOP);
-    let status = format!("/proc/{}/status", daemon.id());
-    wait_until("the daemon to stop", || fs::read_to_string(&status).unwrap().contains("stopped"));
 }
 
 pub fn state_folder(daemon: &Daemon) -> PathBuf {
