@@ -216,6 +216,14 @@ struct Session {
     ping_ack: PingAck,
 }
 
+impl Session {
+    /// Counts the peer's silence from `now`, as if no heartbeat had gone unanswered.
+    #[inline]
+    fn end_silence(&mut self, now: Time) {
+        (self.last_received, self.silence_pinged_at) = (now, None);
+    }
+}
+
 /// The state machine of one (local address, peer address, ToS).
 ///
 /// The driver owns the links and the log of unacknowledged messages. It calls the `handle_*`
@@ -306,7 +314,7 @@ impl Connection {
     pub fn reconfigure(&mut self, settings: Settings, now: Time) {
         self.settings = settings;
         if let Some(session) = &mut self.session {
-            (session.last_received, session.silence_pinged_at) = (now, None);
+            session.end_silence(now);
             self.timers.set(Timer::Heartbeat, now);
         }
         if self.timers.is_set(Timer::Redial) {

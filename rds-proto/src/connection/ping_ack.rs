@@ -85,14 +85,17 @@ impl Connection {
             }
         } else if advanced {
             // The ping is still behind a backlog. TCP is delivering that, so the peer is alive.
-            (session.last_received, session.silence_pinged_at) = (now, None);
+            session.end_silence(now);
         }
         let grace =
             self.settings.heartbeat_timeout.saturating_sub(self.settings.heartbeat_interval);
         let ignored =
             session.silence_pinged_at.filter(|&pinged| flight.all && now - pinged >= grace / 2);
-        if session.answers_heartbeats && ignored.is_some() && ignored != ping_ack.probed_silence {
-            ping_ack.probed_silence = ignored;
+        if session.answers_heartbeats
+            && ignored.is_some()
+            && ignored != session.ping_ack.probed_silence
+        {
+            session.ping_ack.probed_silence = ignored;
             self.dial_probe_links(1);
         }
         if self.answers_pings == Some(false) && spoken {

@@ -43,7 +43,7 @@ impl Connection {
         let Some(session) = self.session.as_mut().filter(|s| s.link == link || extra) else {
             return;
         };
-        (session.last_received, session.silence_pinged_at) = (now, None);
+        session.end_silence(now);
         if acks && session.ack != session.ack_sent {
             session.unacknowledged_bytes += bytes;
             session.owe_ack |= session.unacknowledged_bytes >= ACK_BYTES;

@@ -96,7 +96,7 @@ impl Connection {
     pub fn set_paused(&mut self, paused: bool, now: Time) {
         self.paused = paused;
         if let Some(session) = &mut self.session {
-            (session.last_received, session.silence_pinged_at) = (now, None);
+            session.end_silence(now);
         }
     }
 
@@ -106,7 +106,7 @@ impl Connection {
         let kernel_over_tcp = self.is_kernel_over_tcp();
         let Some(session) = &mut self.session else { return };
         if self.paused {
-            (session.last_received, session.silence_pinged_at) = (now, None);
+            session.end_silence(now);
         }
         let silence = now - session.last_received;
         // Counted from the ping, so that the peer has time to answer one that was sent late.
