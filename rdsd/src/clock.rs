@@ -1,4 +1,4 @@
-//! Time, as the engine sees it. The runtime passes in the host's, and the simulator its own.
+//! Time, as the engine sees it. The runtime passes in the host's clock, and the simulator its own.
 
 use std::time::{Duration, SystemTime};
 
@@ -22,4 +22,26 @@ pub(crate) trait Clock {
 
     /// Moves [`now`](Self::now) on without waiting.
     fn skip(&self, time: Duration);
+}
+
+/// A one-shot timer. Starting it while it runs does not put it off.
+#[derive(Debug, Default)]
+pub(crate) struct OneShot(Option<Time>);
+
+impl OneShot {
+    #[inline]
+    pub(crate) fn start(&mut self, due: Time) {
+        self.0.get_or_insert(due);
+    }
+
+    #[inline]
+    pub(crate) fn deadline(&self) -> Option<Time> {
+        self.0
+    }
+
+    /// Whether its time has come, which also stops it.
+    #[inline]
+    pub(crate) fn take_due(&mut self, now: Time) -> bool {
+        self.0.take_if(|due| *due <= now).is_some()
+    }
 }

@@ -10,6 +10,8 @@ use std::time::Duration;
 use rds_proto::Time;
 use slotmap::{Key, SecondaryMap};
 
+use crate::clock::OneShot;
+
 slotmap::new_key_type! {
     /// A row of the table of sockets.
     pub(crate) struct SocketId;
@@ -75,7 +77,7 @@ impl<K: Key> Worklist<K> {
 #[derive(Debug, Default)]
 pub(crate) struct RetryList<K: Key> {
     pub(crate) ids: Worklist<K>,
-    due: Option<Time>,
+    pub(crate) timer: OneShot,
 }
 
 impl<K: Key> RetryList<K> {
@@ -83,18 +85,7 @@ impl<K: Key> RetryList<K> {
 
     pub(crate) fn add(&mut self, id: K, now: Time) {
         self.ids.add(id);
-        self.due.get_or_insert(now + Self::DELAY);
-    }
-
-    #[inline]
-    pub(crate) fn deadline(&self) -> Option<Time> {
-        self.due
-    }
-
-    /// Whether it is time to try them. True once for each deadline.
-    #[inline]
-    pub(crate) fn take_due(&mut self, now: Time) -> bool {
-        self.due.take_if(|due| *due <= now).is_some()
+        self.timer.start(now + Self::DELAY);
     }
 }
 

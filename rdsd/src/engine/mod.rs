@@ -158,7 +158,7 @@ impl Engine {
         }
         let Tables { sockets, peers, links } = tables;
         sockets.retry_stalled(cx.now);
-        if peers.paused.take_due(cx.now) {
+        if peers.paused.timer.take_due(cx.now) {
             backpressure::resume_all(peers, links, cx.now);
         }
         cx.heuristics.coalescer.tick_if_due(sockets, peers, cx.now);

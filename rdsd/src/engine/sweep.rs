@@ -7,7 +7,6 @@ use rds_proto::Time;
 use super::{closing, connections};
 use crate::datapath::heuristics::placement;
 use crate::datapath::{Context, Tables, backpressure, commit};
-use crate::sockets::is_underused;
 use crate::state::Txn;
 use crate::table::SocketId;
 
@@ -36,7 +35,7 @@ impl Sweep {
         if full || tables.sockets.reaper.deadline().is_some_and(|due| due <= cx.now) {
             reap(tables, txn, cx, full);
         }
-        if (tables.links.listeners.take_due(cx.now) || full) && !cx.stopping {
+        if (tables.links.listeners.retry.take_due(cx.now) || full) && !cx.stopping {
             tables.links.retry_listeners(&cx.config);
         }
         if full {
@@ -90,7 +89,7 @@ fn reap(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, full: bool) {
         let open = check_socket(tables, txn, cx, probe.socket);
         tables.sockets.reaper.finish_probe(probe, open, cx.now);
     }
-    if tables.sockets.reaper.take_due(cx.now) || full {
+    if tables.sockets.reaper.removal.take_due(cx.now) || full {
         for id in tables.sockets.reaper.lingering.iter().collect::<Vec<_>>() {
             closing::remove_if_finished(tables, txn, cx, id);
         }
@@ -127,7 +126,7 @@ fn trim_socket(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: SocketI
 fn sweep_connections(tables: &mut Tables, txn: &mut Txn, cx: &mut Context) {
     let committed = commit(tables, txn, cx);
     for (_, conn) in tables.peers.iter_mut() {
-        conn.trim(&committed, |log, before| is_underused(log.head(), log.start(), before));
+        conn.trim(&committed);
     }
     let expired = tables
         .peers

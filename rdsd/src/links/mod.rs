@@ -268,7 +268,7 @@ impl Links {
 
     pub(crate) fn deadline(&mut self) -> Option<Time> {
         let transports = self.transports.iter_mut().filter_map(|transport| transport.deadline());
-        transports.chain(self.listeners.retry_at).min()
+        transports.chain(self.listeners.retry.deadline()).min()
     }
 
     /// Stops taking links on an address. Its entry and its connections are the caller's business.

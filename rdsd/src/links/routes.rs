@@ -9,6 +9,7 @@ use rds_ipc::shm::address;
 use rds_proto::connection::History;
 use rds_proto::{ConnKey, Failure, Time, TransportKind};
 
+use crate::clock::OneShot;
 use crate::config;
 
 /// An RDMA device learns of a new address a moment after its interface does.
@@ -32,7 +33,7 @@ impl Listener {
 pub(crate) struct Listeners {
     pub(super) by_address: BTreeMap<IpAddr, Listener>,
     /// When to try those that wait, ahead of the next sweep.
-    pub(super) retry_at: Option<Time>,
+    pub(crate) retry: OneShot,
 }
 
 impl Listeners {
@@ -121,12 +122,6 @@ impl Listeners {
 
     /// Something has changed that may let a waiting listener start.
     pub(crate) fn retry_soon(&mut self, now: Time) {
-        self.retry_at.get_or_insert(now + RETRY_DELAY);
-    }
-
-    /// Whether the time asked for by [`Self::retry_soon`] has come.
-    #[inline]
-    pub(crate) fn take_due(&mut self, now: Time) -> bool {
-        self.retry_at.take_if(|due| *due <= now).is_some()
+        self.retry.start(now + RETRY_DELAY);
     }
 }

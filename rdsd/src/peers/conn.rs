@@ -8,7 +8,7 @@ use rds_proto::cursor::{MAX_SEGMENTS, SendCursor, Stamped};
 use rds_proto::wire::{Header, flag};
 use rds_proto::{ConnKey, Time, TransportKind};
 
-use crate::state::{Committed, Log, Origin};
+use crate::state::{Committed, Log, Origin, is_underused};
 use crate::throttle::Throttle;
 
 /// Answers that may wait in one log. A peer that pings and never acknowledges gets no more.
@@ -212,12 +212,13 @@ impl Conn {
         self.log.queued() > 0 && trial.release_oldest(&self.protocol, &self.log)
     }
 
-    /// Gives back the log's pages if it is in its smallest ring, or `is_underused` says so from
-    /// its position at the last call.
-    pub(crate) fn trim(&mut self, _: &Committed<'_>, is_underused: impl Fn(&Log, u32) -> bool) {
-        let before = std::mem::replace(&mut self.swept, self.log.head().position());
+    /// Gives back the log's pages if it is in its smallest ring, or has hardly been used since the
+    /// last call.
+    pub(crate) fn trim(&mut self, _: &Committed<'_>) {
+        let head = self.log.head();
+        let before = std::mem::replace(&mut self.swept, head.position());
         // A log that failed to grow or to move is in its smallest ring, in a longer file.
-        if self.log.head().order() == 0 || is_underused(&self.log, before) {
+        if head.order() == 0 || is_underused(head, self.log.start(), before) {
             self.log.trim();
         }
     }

@@ -176,7 +176,10 @@ impl Peers {
     }
 
     pub(crate) fn deadline(&self) -> Option<Time> {
-        [self.timers.first().map(|&(at, _)| at), self.paused.deadline()].into_iter().flatten().min()
+        [self.timers.first().map(|&(at, _)| at), self.paused.timer.deadline()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 }
 

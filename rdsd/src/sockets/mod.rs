@@ -29,7 +29,7 @@ pub(crate) use receive::{PREFIX as INCOMING_PREFIX, Placement, Target, incoming}
 use rustc_hash::FxHashMap;
 pub(crate) use send::{PREFIX as OUTGOING_PREFIX, Route, read_prefix};
 use slotmap::{Key, SlotMap};
-pub(crate) use socket::{DAMAGED, Fault, Socket, SocketEdit, is_underused};
+pub(crate) use socket::{DAMAGED, Fault, Socket, SocketEdit};
 use users::Users;
 
 use crate::config::Limits;

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use rds_proto::Time;
 
+use crate::clock::OneShot;
 use crate::table::{SocketId, Worklist};
 
 /// A close follows its hint at once, unless the process is preempted in between.
@@ -32,13 +33,16 @@ pub(crate) struct Reaper {
     /// Closed sockets that have not been removed yet.
     pub(crate) lingering: Worklist<SocketId>,
     /// When to look at those ahead of the next sweep.
-    soon: Option<Time>,
+    pub(crate) removal: OneShot,
 }
 
 impl Reaper {
     #[inline]
     pub(crate) fn deadline(&self) -> Option<Time> {
-        [self.probes.first().map(|probe| probe.due), self.soon].into_iter().flatten().min()
+        [self.probes.first().map(|probe| probe.due), self.removal.deadline()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     pub(crate) fn expect_close(&mut self, socket: SocketId, now: Time) {
@@ -63,11 +67,6 @@ impl Reaper {
 
     /// Some lingering socket may be ready for removal.
     pub(crate) fn look_soon(&mut self, now: Time) {
-        self.soon.get_or_insert(now + REMOVAL_DELAY);
-    }
-
-    /// Whether the time asked for by [`Self::look_soon`] has come.
-    pub(crate) fn take_due(&mut self, now: Time) -> bool {
-        self.soon.take_if(|due| *due <= now).is_some()
+        self.removal.start(now + REMOVAL_DELAY);
     }
 }

@@ -6,13 +6,13 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::time::Duration;
 
 use rds_ipc::shm::record::Incoming;
-use rds_ipc::shm::{ClientPage, DaemonPage, Head, QueueFile, QueuePage, ReadCursor, Ring};
+use rds_ipc::shm::{ClientPage, DaemonPage, Head, QueueFile, QueuePage, ReadCursor};
 use rds_proto::Time;
 use zerocopy::FromBytes;
 
 use super::receive::{self, ReceiveQueue};
 use super::send::SendQueue;
-use crate::state::{Committed, StateFile};
+use crate::state::{Committed, StateFile, is_underused};
 use crate::table::ConnId;
 
 /// What is wrong with a client's shared memory, for the log.
@@ -224,10 +224,4 @@ impl Socket {
     pub(super) fn trim_receive_ring(&mut self, _: &Committed<'_>) {
         self.receive.shrink(&self.page);
     }
-}
-
-/// Whether a ring is empty, larger than the smallest, and moved little since it was at `before`.
-pub(crate) fn is_underused(head: Head, tail: u32, before: u32) -> bool {
-    let size = Ring::span(head.order().min(DaemonPage::MAX_ORDER)).len();
-    head.order() > 0 && head.queued(tail) == 0 && (head.queued(before) as usize) < size / 4
 }

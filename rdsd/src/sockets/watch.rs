@@ -120,7 +120,7 @@ impl Sockets {
 
     #[inline]
     pub(crate) fn retry_stalled(&mut self, now: Time) {
-        if self.lists.stalled.take_due(now) {
+        if self.lists.stalled.timer.take_due(now) {
             while let Some(id) = self.lists.stalled.ids.pop() {
                 self.watch(id, now);
             }
@@ -159,7 +159,7 @@ impl Sockets {
     /// The next time at which something is due. Call [`Self::flush_deferred_tokens`] first.
     pub(crate) fn deadline(&self) -> Option<Time> {
         let tokens = self.lists.deferred_tokens.iter().map(|id| self.rows[id].signals.token_due);
-        tokens.chain(self.lists.stalled.deadline()).chain(self.reaper.deadline()).min()
+        tokens.chain(self.lists.stalled.timer.deadline()).chain(self.reaper.deadline()).min()
     }
 
     /// Acts on what a client has asked for in its `attention` word.

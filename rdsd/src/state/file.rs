@@ -8,7 +8,7 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use rds_ipc::shm::{Access, Mapping, Page, QueuePage};
+use rds_ipc::shm::{Access, DaemonPage, Head, Mapping, Page, QueuePage, Ring};
 
 use super::folder::{DRAFT, FileId, Folder, Kind, create_draft};
 use super::sigbus::Guard;
@@ -184,4 +184,10 @@ impl<P: Page> Deref for StateFile<P> {
     fn deref(&self) -> &Mapping<P> {
         &self.mapping
     }
+}
+
+/// Whether a ring is empty, larger than the smallest, and moved little since it was at `before`.
+pub(crate) fn is_underused(head: Head, tail: u32, before: u32) -> bool {
+    let size = Ring::span(head.order().min(DaemonPage::MAX_ORDER)).len();
+    head.order() > 0 && head.queued(tail) == 0 && (head.queued(before) as usize) < size / 4
 }

@@ -11,11 +11,12 @@ mod spare;
 mod txn;
 
 pub use file::StateFile;
+pub(crate) use file::is_underused;
 pub use folder::{FileId, Folder, Kind};
 pub use journal::{Journal, JournalPage, Transaction};
 pub use log::{Added, Log, LogPage, Origin, Reader};
-// The names that these were released under.
 pub(crate) use log::{FastPath, MAX_SEGMENT};
+// The names that these were released under.
 pub use log::{FastPath as Series, MAX_SEGMENT as MAX_RUN, Segment as Run};
 pub(crate) use txn::{Committed, Journalled, Staging, Txn};
 
