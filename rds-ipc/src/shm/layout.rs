@@ -144,7 +144,11 @@ pub struct ClientPage {
     /// A [`ReadCursor`].
     pub read: AtomicU64,
     _spare: Line,
-    spare: [AtomicU64; 32],
+    /// Milliseconds within which a message must be written to its peer, or zero for no limit.
+    pub expiry: AtomicU32,
+    /// Nonzero to be told when a peer goes down, comes back or loses its state.
+    pub watch_peers: AtomicU32,
+    spare: [AtomicU64; 31],
 
     /// Where messages go.
     pub destinations: [Destination; MAX_DESTINATIONS],
@@ -235,13 +239,23 @@ pub struct DaemonPage {
     pub receive_progress: AtomicU32,
     /// The receive ring's table.
     pub receive_starts: RingStarts,
-    spare: [AtomicU64; 32],
+    /// What the daemon can do beyond the first release: see [`DaemonPage::EXPIRY`].
+    pub features: AtomicU64,
+    /// The part of `released` that was given back ahead of its acknowledgement. A commit stores it
+    /// before `released`.
+    pub unconfirmed: AtomicU64,
+    spare: [AtomicU64; 30],
 
     /// `released`, for each of the client's destinations.
     pub released_by_slot: [AtomicU64; MAX_DESTINATIONS],
 }
 
 impl DaemonPage {
+    /// In `features`: it understands [`Outgoing::EXPIRES`](super::record::Outgoing::EXPIRES).
+    pub const EXPIRY: u64 = 1;
+    /// In `features`: it follows [`ClientPage::watch_peers`].
+    pub const PEER_NOTICES: u64 = 2;
+
     const TRANSPORTS: [TransportKind; 4] =
         [TransportKind::Tcp, TransportKind::Ib, TransportKind::Iwarp, TransportKind::Loop];
 

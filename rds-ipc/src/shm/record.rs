@@ -15,6 +15,12 @@ pub struct Outgoing {
     pub slot: U16,
 }
 
+impl Outgoing {
+    /// In `slot`: a deadline lies between this prefix and the payload. It is a native-endian `u64`
+    /// of milliseconds on the host's monotonic clock, and never zero.
+    pub const EXPIRES: u16 = 1 << 15;
+}
+
 /// In the receive ring.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned,
@@ -23,7 +29,7 @@ pub struct Outgoing {
 pub struct Incoming {
     /// The source port.
     pub port: U16,
-    /// [`Incoming::MESSAGE`] or [`Incoming::UNDELIVERED`]. Readers skip other kinds.
+    /// [`Incoming::MESSAGE`], or a kind of notice. Readers skip kinds that they do not know.
     pub kind: U16,
     /// The source address.
     pub address: [u8; 16],
@@ -36,4 +42,14 @@ impl Incoming {
     pub const MESSAGE: u16 = 0;
     /// A message to that address and port found no socket.
     pub const UNDELIVERED: u16 = 1;
+    /// A message to that address and port expired, and never left this host.
+    pub const EXPIRED: u16 = 2;
+    /// One expired after its link had dropped, and may have arrived.
+    pub const EXPIRED_IN_DOUBT: u16 = 3;
+    /// The peer at that address has gone down. The port is zero.
+    pub const PEER_DOWN: u16 = 4;
+    /// It has come back.
+    pub const PEER_UP: u16 = 5;
+    /// It has lost its state, with its sockets and their unread messages.
+    pub const PEER_LOST_STATE: u16 = 6;
 }
