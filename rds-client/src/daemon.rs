@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use rds_ipc::control::{Channel, ControlError, Event, Reply, Report, Request};
+use rds_ipc::control::{Channel, ControlError, DetailedReport, Event, Reply, Report, Request};
 
 /// A control connection to the daemon.
 #[derive(Debug)]
@@ -39,6 +39,12 @@ impl Daemon {
     /// The same, with the queued messages listed.
     pub fn report_with_queues(&mut self) -> Result<Report, ControlError> {
         self.info(true)
+    }
+
+    /// The report with the fields that later releases have added, such as what a connection waits
+    /// for. It lists the queued messages too if `queues` is set.
+    pub fn detailed_report(&mut self, queues: bool) -> Result<DetailedReport, ControlError> {
+        self.channel.detailed_report(queues)
     }
 
     fn info(&mut self, queues: bool) -> Result<Report, ControlError> {

@@ -11,5 +11,7 @@ mod spin;
 
 #[cfg(feature = "tokio")]
 pub use endpoint::{AsyncEndpoint, watch};
-pub use endpoint::{Blocking, Endpoint, FutexWait, Message, Received, RecvError, SendError, Sleep};
+pub use endpoint::{
+    Blocking, Endpoint, FutexWait, Message, MonotonicClock, Received, RecvError, SendError, Sleep,
+};
 pub use spin::Spinner;

@@ -121,8 +121,12 @@ impl Live {
             tracing::info!("metrics are at http://{address}/metrics");
         }
         let (engine, hub) = (self.engine.clone(), self.hub.clone());
-        let render =
-            move || metrics::render(engine.with(|engine| engine.report(false)), hub.totals());
+        let render = move || {
+            metrics::render_detailed(
+                engine.with(|engine| engine.detailed_report(false)),
+                hub.totals(),
+            )
+        };
         self.metrics.replace(port.map(|port| port.serve(Rc::new(render))));
     }
 }

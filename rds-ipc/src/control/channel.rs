@@ -14,7 +14,7 @@ use rustix::net::{
 };
 use serde::de::DeserializeOwned;
 
-use super::{Frame, Refusal, Reply, Request};
+use super::{DetailedReport, ExtendedReply, Frame, Refusal, Reply, Request};
 use crate::path;
 
 /// The most descriptors that one frame carries.
@@ -187,6 +187,23 @@ impl Channel {
         request: &Request,
         about: Option<BorrowedFd<'_>>,
     ) -> Result<Reply, ControlError> {
+        self.write(request, about)?;
+        match self.read()? {
+            Reply::Refused(refusal) => Err(refusal.into()),
+            reply => Ok(reply),
+        }
+    }
+
+    /// Sends [`Request::Info`], and reads the reply with its details.
+    pub fn detailed_report(&mut self, queues: bool) -> Result<DetailedReport, ControlError> {
+        self.write(&Request::Info { queues }, None)?;
+        match self.read()? {
+            ExtendedReply::Info(report) => Ok(*report),
+            ExtendedReply::Refused(refusal) => Err(refusal.into()),
+        }
+    }
+
+    fn write(&self, request: &Request, about: Option<BorrowedFd<'_>>) -> io::Result<()> {
         let mut bytes = Vec::new();
         Frame::encode_json(request, &mut bytes);
         let (mut rest, mut attached) = (&bytes[..], about.as_slice());
@@ -195,13 +212,10 @@ impl Channel {
                 Ok(sent) => (rest, attached) = (&rest[sent..], &[]),
                 // A daemon that turns a client away says why first.
                 Err(error) if error.kind() == io::ErrorKind::BrokenPipe => break,
-                Err(error) => return Err(name_timeout(error).into()),
+                Err(error) => return Err(name_timeout(error)),
             }
         }
-        match self.read()? {
-            Reply::Refused(refusal) => Err(refusal.into()),
-            reply => Ok(reply),
-        }
+        Ok(())
     }
 
     /// The descriptors that came with the replies so far.

@@ -5,14 +5,21 @@
 
 mod bonding;
 mod channel;
+mod details;
 mod event;
+mod extended;
 mod frame;
 mod report;
 mod request;
 
 pub use bonding::{BondedAddress, BondedPort, GroupReport, PortState};
 pub use channel::{Channel, ControlError, receive_with_descriptors, send_with_descriptors};
+pub use details::{
+    ConnectionDetails, DaemonDetails, Detailed, DetailedConnection, DetailedDaemon, DetailedReport,
+    DetailedSocket, SocketDetails,
+};
 pub use event::{Event, EventKind};
+pub use extended::ExtendedReply;
 pub use frame::{Frame, FrameError, MAX_REQUEST, VERSION};
 pub use rds_proto::transport::{LinkInfo, RdmaInfo};
 pub use report::{

@@ -1,6 +1,6 @@
 //! The daemon's state, as `rds-info --json` prints it. Times are RFC 3339, in UTC.
 //!
-//! Fields are only ever added, and a new one needs `#[serde(default)]`.
+//! These structs are fixed. New fields go into those of [`DetailedReport`](super::DetailedReport).
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};

@@ -22,8 +22,8 @@ pub use receive::{Message, Received, RecvError};
 use rustix::net::{AddressFamily, SocketAddrUnix};
 pub use send::SendError;
 use status::StatusView;
-use wait::Sleeper;
-pub use wait::{Blocking, FutexWait, Sleep};
+pub use wait::{Blocking, FutexWait, MonotonicClock, Sleep};
+use wait::{Sleeper, host_clock};
 
 use crate::control::{Channel, ControlError, Reply, Request};
 use crate::shm::atomic::AtomicU64;
@@ -52,6 +52,7 @@ pub struct Endpoint {
     send_spinner: Spinner,
     receive_spinner: Spinner,
     sleeper: Sleeper,
+    clock: MonotonicClock,
     /// The doorbell of a daemon whose token was written off and may yet come, or zero.
     written_off: AtomicU64,
     /// Whether a receive that empties the queue waits for a token that is on its way, so that the
@@ -93,6 +94,7 @@ impl Endpoint {
             send_spinner: Spinner::default(),
             receive_spinner: Spinner::default(),
             sleeper: Sleeper::default(),
+            clock: host_clock,
             written_off: 0.into(),
             waits_for_tokens: true,
             token_awaited_since: 0.into(),
@@ -103,6 +105,11 @@ impl Endpoint {
     /// after each sleep, in case another thread has closed the first.
     pub fn set_futex_wait(&mut self, wait: FutexWait) {
         self.sleeper = Sleeper::Futex(wait);
+    }
+
+    /// Replaces the clock from which the deadlines of messages are counted. It must be the daemon's.
+    pub fn set_clock(&mut self, clock: MonotonicClock) {
+        self.clock = clock;
     }
 
     /// As [`Endpoint::set_futex_wait`], for a function that could store to the futex. It gets a

@@ -8,11 +8,11 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant, SystemTime};
 
 use rustix::net::RecvFlags;
-use rustix::time::{ClockId, Timespec, clock_gettime};
+use rustix::time::Timespec;
 use zerocopy::FromBytes;
 
 use super::Endpoint;
-use super::wait::{Blocking, Deadline, WaitError};
+use super::wait::{Blocking, Deadline, WaitError, host_clock};
 use crate::shm::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::shm::record::Incoming;
 use crate::shm::signal::Settling;
@@ -273,8 +273,7 @@ impl Endpoint {
     /// How long a token has been on its way, counted across the calls that did not wait for it.
     #[cold]
     fn token_delay(&self) -> Duration {
-        let now = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
-        let now = now.as_nanos() as u64;
+        let now = host_clock().as_nanos() as u64;
         let since = self.token_awaited_since.compare_exchange(0, now, Relaxed, Relaxed).err();
         Duration::from_nanos(now.saturating_sub(since.unwrap_or(now)))
     }

@@ -295,7 +295,11 @@ impl Endpoint {
         if room == 0 {
             return Ok(Attempt::Refused(Obstacle::Credit(slot)));
         }
-        if !self.push(slot, to.port, parts, len) {
+        let pushed = match self.client.expiry.load(Relaxed) {
+            0 => self.push(slot, Outgoing::new(to.port, slot as u16).as_bytes(), parts, len),
+            expiry => self.push_expiring(slot, to.port, expiry, parts, len),
+        };
+        if !pushed {
             return Ok(Attempt::Refused(Obstacle::Space));
         }
         let filled =
@@ -308,10 +312,31 @@ impl Endpoint {
         Ok(Attempt::Sent { filled })
     }
 
+    /// As `push`, for a message that expires `expiry` milliseconds from now. It is not inlined, so
+    /// that a send without expiry pays only for the branch.
+    #[inline(never)]
+    fn push_expiring(
+        &self,
+        slot: usize,
+        port: u16,
+        expiry: u32,
+        parts: &[IoSlice<'_>],
+        len: usize,
+    ) -> bool {
+        const PREFIX: usize = size_of::<Outgoing>();
+        // Rounded up, so that no message expires early.
+        let deadline = (self.clock)().as_nanos().div_ceil(1_000_000) as u64 + u64::from(expiry);
+        let mut prefix = [0; PREFIX + size_of::<u64>()];
+        prefix[..PREFIX]
+            .copy_from_slice(Outgoing::new(port, slot as u16 | Outgoing::EXPIRES).as_bytes());
+        prefix[PREFIX..].copy_from_slice(deadline.as_bytes());
+        self.push(slot, &prefix, parts, len)
+    }
+
     /// Writes and publishes a record. The caller holds the lock.
     #[inline(always)]
-    fn push(&self, slot: usize, port: u16, parts: &[IoSlice<'_>], len: usize) -> bool {
-        const PREFIX: usize = size_of::<Outgoing>();
+    fn push(&self, slot: usize, prefix: &[u8], parts: &[IoSlice<'_>], len: usize) -> bool {
+        let size = prefix.len() + len;
         let (client, total) = (&*self.client, &self.client.destinations[slot].sent);
         loop {
             // Acquires the daemon's release of a trimmed head, and of its tail.
@@ -329,20 +354,18 @@ impl Endpoint {
                 }
                 grown
             };
-            let Some(mut space) = self.client.ring().reserve(head, tail, PREFIX + len, grow) else {
+            let Some(mut space) = self.client.ring().reserve(head, tail, size, grow) else {
                 return false;
             };
             space.prefetch(1024);
-            let (prefix, mut rest) = space.body().split_at_mut(PREFIX);
-            prefix.copy_from_slice(
-                Outgoing { port: port.into(), slot: (slot as u16).into() }.as_bytes(),
-            );
+            let (start, mut rest) = space.body().split_at_mut(prefix.len());
+            start.copy_from_slice(prefix);
             for part in parts {
                 let (this, later) = rest.split_at_mut(part.len());
                 this.copy_from_slice(part);
                 rest = later;
             }
-            let next = space.finish(PREFIX + len);
+            let next = space.finish(size);
 
             let before = [
                 slot as u64,
@@ -483,7 +506,8 @@ impl Endpoint {
 
     /// Whether every message has been acknowledged or discarded.
     pub fn is_flushed(&self) -> bool {
-        self.daemon.outstanding(&self.client) == 0
+        // In this order: the daemon stores `unconfirmed` before the credit that it covers.
+        self.daemon.outstanding(&self.client) == 0 && self.daemon.unconfirmed().load(Acquire) == 0
     }
 
     /// Waits until [`Endpoint::is_flushed`].

@@ -8,6 +8,7 @@ use rustix::fs::OFlags;
 use rustix::io::Errno;
 use rustix::net::SendFlags;
 use rustix::thread::futex;
+use rustix::time::{ClockId, clock_gettime};
 
 use super::Endpoint;
 use crate::Spinner;
@@ -21,6 +22,13 @@ pub type FutexWait = fn(&ReadOnly<AtomicU32>, u32, Option<&futex::Timespec>) -> 
 
 /// A [`FutexWait`] whose type lets it store to the word, for [`Endpoint::sleep_with`].
 pub type Sleep = fn(&AtomicU32, u32, Option<&futex::Timespec>) -> Result<(), Errno>;
+
+/// Reads `CLOCK_MONOTONIC`, or what stands in for it in a simulation.
+pub type MonotonicClock = fn() -> Duration;
+
+pub(super) fn host_clock() -> Duration {
+    Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default()
+}
 
 /// How a blocked call sleeps.
 #[derive(Clone, Copy, Debug)]

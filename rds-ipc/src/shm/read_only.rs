@@ -134,6 +134,8 @@ fields!(DaemonPage {
     receive_head: AtomicU64,
     delivered: AtomicU64,
     receive_progress: AtomicU32,
+    features: AtomicU64,
+    unconfirmed: AtomicU64,
     released_by_slot: [AtomicU64; MAX_DESTINATIONS],
 });
 

@@ -19,6 +19,11 @@ impl Outgoing {
     /// In `slot`: a deadline lies between this prefix and the payload. It is a native-endian `u64`
     /// of milliseconds on the host's monotonic clock, and never zero.
     pub const EXPIRES: u16 = 1 << 15;
+
+    #[inline(always)]
+    pub(crate) fn new(port: u16, slot: u16) -> Self {
+        Self { port: port.into(), slot: slot.into() }
+    }
 }
 
 /// In the receive ring.

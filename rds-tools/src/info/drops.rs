@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use anyhow::Result;
 use rds_client::DropReason;
-use rds_client::control::{DropRecord, Report};
+use rds_client::control::{DetailedReport, DropRecord};
 use serde_json::json;
 use strum::IntoEnumIterator;
 
@@ -35,7 +35,7 @@ pub(super) struct Entry<'a> {
 }
 
 /// Every drop that the daemon remembers, oldest first.
-pub(super) fn entries(report: &Report) -> Vec<Entry<'_>> {
+pub(super) fn entries(report: &DetailedReport) -> Vec<Entry<'_>> {
     let of_connections = report.connections.iter().flat_map(|c| {
         c.history.iter().map(|drop| Entry {
             local: c.local,
@@ -53,7 +53,7 @@ pub(super) fn entries(report: &Report) -> Vec<Entry<'_>> {
     entries
 }
 
-pub(super) fn history(report: &Report) -> String {
+pub(super) fn history(report: &DetailedReport) -> String {
     let rows = entries(report).into_iter().map(|Entry { local, remote, tos, drop }| {
         let what = if drop.was_up { "drop" } else { "attempt" };
         let down = optional(drop.down_ms.map(text::span_ms));
@@ -73,7 +73,7 @@ pub(super) fn history(report: &Report) -> String {
     Table::new("Drop History", headings, rows).to_string()
 }
 
-pub(super) fn summary(report: &Report) -> String {
+pub(super) fn summary(report: &DetailedReport) -> String {
     let of_connections = report.connections.iter().map(|c| (Some(c.remote), &c.drops));
     let of_listeners = report.listeners.iter().map(|listener| (None, &listener.failures));
     let mut sums = BTreeMap::<_, u64>::new();
@@ -117,7 +117,7 @@ pub(super) fn print_reasons(json: bool) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::sample::{add_drop, connection};
+    use super::super::sample::{add_drop, connection, report};
     use super::*;
 
     #[test]
@@ -139,6 +139,6 @@ mod tests {
              Advice: {}\n",
             DropReason::HbTimeout.advice()
         );
-        assert_eq!(summary(&Report { connections: all.into(), ..Report::default() }), wanted);
+        assert_eq!(summary(&report(all)), wanted);
     }
 }

@@ -5,6 +5,7 @@ mod drops;
 mod events;
 mod screen;
 mod tables;
+mod waits;
 mod watch;
 
 use std::net::IpAddr;
@@ -14,7 +15,7 @@ use anyhow::Result;
 use clap::{Args, Parser, value_parser};
 pub(crate) use drops::{advice, cause};
 use ipnet::IpNet;
-use rds_client::control::Report;
+use rds_client::control::DetailedReport;
 
 use crate::args::{self, Locator};
 use crate::output;
@@ -130,7 +131,7 @@ impl Peers {
     }
 
     /// Leaves out what concerns other peers, and puts the rest in a steady order.
-    fn narrow(&self, mut report: Report) -> Report {
+    fn narrow(&self, mut report: DetailedReport) -> DetailedReport {
         report.connections.retain(|connection| self.include(connection.remote));
         report.connections.sort_by_key(|c| (c.local, c.remote, c.tos));
         report.sockets.retain(|socket| socket.connected.is_none_or(|to| self.include(to.ip())));
@@ -157,12 +158,15 @@ pub fn run(cli: Cli) -> Result<()> {
         return watch::run(daemon.path(), peers, cli.interval.unwrap_or(Duration::from_secs(1)));
     }
     let queues = cli.tables.names_a_queue() || cli.tables.is_empty() && !cli.json;
-    let report =
-        peers.narrow(if queues { daemon.report_with_queues()? } else { daemon.report()? });
+    let report = peers.narrow(daemon.detailed_report(queues)?);
     if cli.json {
         return output::json(&report);
     }
     output::print(&tables::render(&report, &cli.tables))?;
+    // Standard output has only the tables that were named.
+    if let Some(problem) = waits::problem(&report).filter(|_| !cli.tables.is_empty()) {
+        output::note(&problem);
+    }
     if report.queues.is_some_and(|queues| queues.truncated) {
         output::note("rds-info: the queues hold more messages than are listed");
     }

@@ -1,10 +1,17 @@
 //! Reports for the tests of what is printed.
 
-use rds_client::control::{ConnectionReport, DropRecord};
+use rds_client::control::{ConnectionState, DetailedConnection, DetailedReport, DropRecord};
 use serde_json::json;
 
+/// A report of these connections and nothing else.
+pub fn report(connections: impl IntoIterator<Item = DetailedConnection>) -> DetailedReport {
+    let mut report = DetailedReport::default();
+    report.connections.extend(connections);
+    report
+}
+
 /// A connection that is up and has never dropped.
-pub fn connection(local: &str, remote: &str) -> ConnectionReport {
+pub fn connection(local: &str, remote: &str) -> DetailedConnection {
     serde_json::from_value(json!({
         "local": local, "remote": remote, "tos": 0, "transport": "tcp", "state": "up",
         "peer": "rdsd", "next_tx": 7, "next_rx": 5, "queued_bytes": 0, "sending": false,
@@ -17,7 +24,7 @@ pub fn connection(local: &str, remote: &str) -> ConnectionReport {
 }
 
 /// Records a drop at this second of a fixed minute.
-pub fn add_drop(connection: &mut ConnectionReport, reason: &str, detail: &str, second: u8) {
+pub fn add_drop(connection: &mut DetailedConnection, reason: &str, detail: &str, second: u8) {
     let record: DropRecord = serde_json::from_value(json!({
         "reason": reason, "code": 0, "detail": detail, "was_up": true, "count": 1, "down_ms": 12,
         "at": format!("2030-01-02T03:04:{second:02}.000Z"),
@@ -26,4 +33,17 @@ pub fn add_drop(connection: &mut ConnectionReport, reason: &str, detail: &str, s
     *connection.drops.entry(reason.into()).or_default() += 1;
     connection.last_drop = Some(record.clone());
     connection.history.push(record);
+}
+
+/// A report with a connection that works, and one of everything that can wait.
+pub fn troubled() -> DetailedReport {
+    let mut report = report((2..6).map(|host| connection("10.0.0.1", &format!("10.0.0.{host}"))));
+    let [_, paused, waiting, dormant] = &mut report.connections[..] else { unreachable!() };
+    (paused.paused, paused.details.paused_port) = (true, Some(4000));
+    (waiting.details.waiting_bytes, waiting.details.waiting_ports) = (2048, vec![7, 9]);
+    (dormant.state, dormant.details.dormant) = (ConnectionState::Down, true);
+    let socket = json!({"bound": "10.0.0.1:4000", "comm": "echo", "stalled": "no state space"});
+    report.sockets.push(serde_json::from_value(socket).unwrap());
+    report.daemon.details.problem = Some("the folder is gone\n".into());
+    report
 }

@@ -11,10 +11,10 @@ use ratatui::layout::{Layout, Rect};
 use ratatui::style::{Color, Style};
 use ratatui::text::Line;
 use ratatui::widgets::{self, Table, Widget};
-use rds_client::control::{ConnectionReport, ConnectionState, Report};
+use rds_client::control::{ConnectionState, DetailedConnection, DetailedReport};
 use textwrap::WordSplitter;
 
-use super::drops;
+use super::{drops, waits};
 use crate::text::{self, counted, short};
 
 /// The longest IPv4 address. Longer ones lose their start before a needed column is left out.
@@ -29,7 +29,7 @@ const ALARM: Style = PLAIN.fg(Color::LightRed);
 /// One answer from the daemon.
 pub(super) struct Sample {
     pub at: Instant,
-    pub report: Report,
+    pub report: DetailedReport,
 }
 
 #[derive(Clone, Copy, Default, strum::Display)]
@@ -46,7 +46,7 @@ enum Order {
 type Rates = [f64; 4];
 
 struct Row<'a> {
-    connection: &'a ConnectionReport,
+    connection: &'a DetailedConnection,
     rates: Rates,
 }
 
@@ -61,8 +61,9 @@ impl Row<'_> {
 
     fn style(&self) -> Style {
         match self.connection {
+            c if c.details.dormant => PLAIN,
             c if c.state != ConnectionState::Up => ALARM,
-            c if c.paused || c.congested_ports > 0 => WARNING,
+            c if c.paused || c.details.waiting_bytes > 0 || c.congested_ports > 0 => WARNING,
             _ => PLAIN,
         }
     }
@@ -70,8 +71,10 @@ impl Row<'_> {
     fn state(&self) -> &'static str {
         match self.connection.state {
             ConnectionState::Up if self.connection.paused => "paused",
+            ConnectionState::Up if self.connection.details.waiting_bytes > 0 => "waiting",
             ConnectionState::Up => "up",
             ConnectionState::Connecting => "dialing",
+            ConnectionState::Down if self.connection.details.dormant => "dormant",
             ConnectionState::Down => "down",
         }
     }
@@ -120,7 +123,9 @@ impl View {
         self.rates.clear();
         self.failure = sample.as_ref().err().cloned();
         let Ok(new) = sample else { return };
-        if let Some(old) = self.sample.take().filter(|old| old.report.daemon == new.report.daemon) {
+        if let Some(old) =
+            self.sample.take().filter(|old| old.report.daemon.base == new.report.daemon.base)
+        {
             let seconds = (new.at - old.at).as_secs_f64().max(1e-6);
             let before: HashMap<_, _> = old.report.connections.iter().map(totals).collect();
             // What is sent on the others only joins their queues.
@@ -153,14 +158,16 @@ impl View {
         self.page as isize
     }
 
-    /// Draws, from the top: the summary, the connections, the recent drops and the keys.
+    /// Draws, from the top: the summary, the connections, what waits, the recent drops and the keys.
     pub fn render(&mut self, area: Rect, buffer: &mut Buffer) {
-        let empty = Report::default();
+        let empty = DetailedReport::default();
         let report = self.sample.as_ref().map_or(&empty, |sample| &sample.report);
-        let summary = self.summary(report, area.width.into());
-        let recent = recent_drops(report, area.width.into(), usize::from(area.height / 6));
+        let (width, most) = (area.width.into(), usize::from(area.height / 6));
+        let mut summary = self.summary(report, width);
+        summary.extend(waits::problem(report).iter().flat_map(|text| wrap(ALARM, text, width)));
+        let notes = [waiting(report, most), recent_drops(report, width, most)].concat();
         let heights =
-            [Length(summary.len() as u16), Fill(1), Length(recent.len() as u16), Length(1)];
+            [Length(summary.len() as u16), Fill(1), Length(notes.len() as u16), Length(1)];
         let [top, middle, bottom, footer] = Layout::vertical(heights).areas(area);
 
         let count = report.connections.len();
@@ -176,11 +183,11 @@ impl View {
         let keys = "q quit  s sort  Up Down PgUp PgDn scroll";
         let status = format!("{from}-{to} of {count} by {order}   {keys}");
         render_lines(summary, top, buffer);
-        render_lines(recent, bottom, buffer);
+        render_lines(notes, bottom, buffer);
         render_lines([(HEADING, status)], footer, buffer);
     }
 
-    fn summary(&self, report: &Report, width: usize) -> Vec<(Style, String)> {
+    fn summary(&self, report: &DetailedReport, width: usize) -> Vec<(Style, String)> {
         if let Some(failure) = &self.failure {
             return wrap(ALARM, &format!("Not updating: {failure}"), width);
         }
@@ -215,7 +222,7 @@ impl View {
     }
 
     /// The report is in order of address, and the sorts are stable.
-    fn rows<'a>(&self, report: &'a Report) -> Vec<Row<'a>> {
+    fn rows<'a>(&self, report: &'a DetailedReport) -> Vec<Row<'a>> {
         let rates = |connection| self.rates.get(&totals(connection).0).copied().unwrap_or_default();
         let rows = report.connections.iter().map(|c| Row { connection: c, rates: rates(c) });
         let mut rows: Vec<_> = rows.collect();
@@ -231,16 +238,16 @@ impl View {
     }
 }
 
-fn totals(c: &ConnectionReport) -> ((IpAddr, IpAddr, u8), [u64; 4]) {
+fn totals(c: &DetailedConnection) -> ((IpAddr, IpAddr, u8), [u64; 4]) {
     let totals = [c.sent_messages, c.received_messages, c.sent_bytes, c.received_bytes];
     ((c.local, c.remote, c.tos), totals)
 }
 
 /// The two addresses, and as many whole columns as fit beside them in `width`.
-fn table(report: &Report, rows: &[Row<'_>], width: usize) -> Table<'static> {
+fn table(report: &DetailedReport, rows: &[Row<'_>], width: usize) -> Table<'static> {
     let span = |count: usize| COLUMNS[..count].iter().map(|c| c.1 + 1).sum::<usize>() + 1;
     let most = (width.saturating_sub(span(NEEDED)) / 2).max(ADDRESS_WIDTH);
-    let longest = |end: fn(&ConnectionReport) -> IpAddr| {
+    let longest = |end: fn(&DetailedConnection) -> IpAddr| {
         let lengths = report.connections.iter().map(|c| end(c).to_string().len());
         lengths.fold("Remote".len(), usize::max).min(most).min(width.saturating_sub(1) / 2).max(1)
     };
@@ -267,8 +274,15 @@ fn tail(address: IpAddr, width: usize) -> String {
     if text.len() > width { format!("~{}", &text[text.len() + 1 - width..]) } else { text }
 }
 
+/// Up to `most` of the sockets and connections that wait, under a heading that counts them all.
+fn waiting(report: &DetailedReport, most: usize) -> Vec<(Style, String)> {
+    let count = waits::lines(report).count();
+    let heading = (count > 0 && most > 0).then(|| (HEADING, format!("Waiting: {count}")));
+    heading.into_iter().chain(waits::lines(report).take(most).map(|line| (PLAIN, line))).collect()
+}
+
 /// Up to `most` drops, newest first, under a heading and above the advice for the newest.
-fn recent_drops(report: &Report, width: usize, most: usize) -> Vec<(Style, String)> {
+fn recent_drops(report: &DetailedReport, width: usize, most: usize) -> Vec<(Style, String)> {
     let entries = drops::entries(report);
     let Some(latest) = entries.last().filter(|_| most > 0) else { return Vec::new() };
     let mut lines = vec![(HEADING, "Recent drops".into())];
@@ -306,14 +320,14 @@ fn fit(text: &str, width: usize) -> String {
 
 #[cfg(test)]
 mod tests {
-    use super::super::sample::{add_drop, connection};
+    use super::super::sample::{add_drop, connection, report, troubled};
     use super::*;
 
     /// A thousand connections, of which the 500th is down and the 700th busy.
     fn view(local: &str) -> View {
         let remote = |n: usize| format!("192.168.{}.{}", 100 + n / 100, 100 + n % 100);
-        let connections = (0..1000).map(|n| connection(local, &remote(n))).collect();
-        let (mut report, at) = (Report { connections, ..Report::default() }, Instant::now());
+        let connections = (0..1000).map(|n| connection(local, &remote(n)));
+        let (mut report, at) = (report(connections), Instant::now());
         let mut view = View::default();
         view.update(Ok(Sample { at, report: report.clone() }));
         report.connections[500].state = ConnectionState::Down;
@@ -348,6 +362,23 @@ mod tests {
         assert_eq!(words(&screen[20]), r"03:04:05 192.168.105.100 hb_timeout (\u{1b}[2J)");
         let screen = lines(&mut view("2001:db8:1111:2222:3333:4444:5555:6666"), 80, 24);
         assert_eq!(words(&screen[3]), "~4444:5555:6666 192.168.105.100 0 down 0 0 - 0 0 1");
+    }
+
+    #[test]
+    fn what_waits_is_named_and_a_dormant_connection_is_no_trouble() {
+        let mut view = View::default();
+        view.update(Ok(Sample { at: Instant::now(), report: troubled() }));
+        let screen: Vec<_> = lines(&mut view, 80, 24).iter().map(|line| words(line)).collect();
+        assert_eq!(screen[2], r"Problem: the folder is gone\n");
+        let states = screen[4..8].iter().map(|row| row.split(' ').nth(3).unwrap());
+        assert_eq!(states.collect::<Vec<_>>(), ["paused", "waiting", "up", "dormant"]);
+        let waiting = [
+            "Waiting: 3",
+            "10.0.0.1:4000 is stalled: no state space",
+            "10.0.0.3: paused for local port 4000",
+            "10.0.0.4: 2048 bytes wait for remote ports 7, 9",
+        ];
+        assert_eq!(screen[19..23], waiting);
     }
 
     #[test]

@@ -2,14 +2,16 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
-use rds_client::control::{ConnectionReport, ConnectionState, QueuedMessage, Queues, Report};
+use rds_client::control::{
+    ConnectionState, DetailedConnection, DetailedReport, QueuedMessage, Queues,
+};
 use rds_proto::transport::LinkInfo;
 
-use super::{Selection, bonding, drops};
+use super::{Selection, bonding, drops, waits};
 use crate::table::{Table, optional, row};
 
-/// Every table that was asked for. Drops come last, where a terminal still shows them.
-pub(super) fn render(report: &Report, wanted: &Selection) -> String {
+/// Every table that was asked for. Drops and any problem come last, where a terminal still shows them.
+pub(super) fn render(report: &DetailedReport, wanted: &Selection) -> String {
     let none = Queues::default();
     let queues = report.queues.as_ref().unwrap_or(&none);
     let sections: &[(bool, &dyn Fn() -> String)] = &[
@@ -26,13 +28,18 @@ pub(super) fn render(report: &Report, wanted: &Selection) -> String {
         (wanted.paths, &|| paths(report)),
         (wanted.history, &|| drops::history(report)),
         (wanted.drops, &|| drops::summary(report)),
+        (false, &|| problem(report)),
     ];
     let chosen = sections.iter().filter(|(named, _)| *named || wanted.is_empty());
     let texts = chosen.map(|(_, section)| section()).filter(|text| !text.is_empty());
     texts.collect::<Vec<_>>().join("\n")
 }
 
-fn counters(report: &Report) -> String {
+fn problem(report: &DetailedReport) -> String {
+    waits::problem(report).map_or(String::new(), |text| format!("{}\n", rds_text::escape(&text)))
+}
+
+fn counters(report: &DetailedReport) -> String {
     let rows = report.counters.iter().map(|(name, value)| row![name, value]);
     Table::new("Counters", "<CounterName Value", rows).to_string()
 }
@@ -45,7 +52,7 @@ fn queue(title: &'static str, messages: &[QueuedMessage]) -> String {
     Table::new(title, "<LocalAddr LPort <RemoteAddr RPort Tos Seq Bytes", rows).to_string()
 }
 
-fn listeners(report: &Report) -> String {
+fn listeners(report: &DetailedReport) -> String {
     let rows = report.listeners.iter().map(|listener| {
         let state = listener.waiting.as_ref().map(|why| format!("waiting: {why}"));
         row![listener.address, listener.transport, state.as_deref().unwrap_or("listening")]
@@ -54,10 +61,13 @@ fn listeners(report: &Report) -> String {
     Table::new("Listeners", "<LocalAddr <Trans <State", rows.chain(loopback)).to_string()
 }
 
-fn sockets(report: &Report) -> String {
+fn sockets(report: &DetailedReport) -> String {
     let rows = report.sockets.iter().map(|socket| {
         let [bound, to] = [socket.bound, socket.connected]
             .map(|address| address.unwrap_or(SocketAddr::new(Ipv4Addr::UNSPECIFIED.into(), 0)));
+        let closed = if socket.lingering { " (closed)" } else { "" };
+        let stalled =
+            optional(socket.details.stalled.as_ref().map(|why| format!(" (stalled: {why})")));
         row![
             bound.ip(),
             bound.port(),
@@ -68,14 +78,14 @@ fn sockets(report: &Report) -> String {
             socket.inode,
             u8::from(socket.congested),
             socket.pid,
-            format!("{}{}", socket.comm, if socket.lingering { " (closed)" } else { "" }),
+            format!("{}{closed}{stalled}", socket.comm),
         ]
     });
     let headings = "<BoundAddr BPort <ConnAddr CPort SndBuf RcvBuf Inode Cong Pid <Comm";
     Table::new("RDS Sockets", headings, rows).to_string()
 }
 
-fn flags(connection: &ConnectionReport) -> String {
+fn flags(connection: &DetailedConnection) -> String {
     let failed = connection.state == ConnectionState::Down && connection.last_drop.is_some();
     let flags = [
         ('s', connection.sending),
@@ -86,13 +96,20 @@ fn flags(connection: &ConnectionReport) -> String {
     flags.iter().map(|&(letter, set)| if set { letter } else { '-' }).collect()
 }
 
-fn connections(report: &Report) -> String {
-    let rows = report.connections.iter();
-    let rows = rows.map(|c| row![c.local, c.remote, c.tos, c.next_tx, c.next_rx, flags(c)]);
-    Table::new("RDS Connections", "<LocalAddr <RemoteAddr Tos NextTX NextRX Flgs", rows).to_string()
+fn connections(report: &DetailedReport) -> String {
+    // Oracle's table has no such column, so it is there only when it has something to say.
+    let noted = report.connections.iter().any(|c| waits::note(c).is_some());
+    let rows = report.connections.iter().map(|c| {
+        let mut row = row![c.local, c.remote, c.tos, c.next_tx, c.next_rx, flags(c)];
+        row.extend(noted.then(|| optional(waits::note(c))));
+        row
+    });
+    let note = if noted { " <Note" } else { "" };
+    let headings = format!("<LocalAddr <RemoteAddr Tos NextTX NextRX Flgs{note}");
+    Table::new("RDS Connections", &headings, rows).to_string()
 }
 
-fn paths(report: &Report) -> String {
+fn paths(report: &DetailedReport) -> String {
     let second = |at: Option<&String>| optional(at.map(|at| at.get(..19).unwrap_or(at)));
     let rows = report.connections.iter().map(|c| {
         row![
@@ -115,7 +132,7 @@ fn paths(report: &Report) -> String {
     Table::new("RDS Paths", headings, rows).to_string()
 }
 
-fn tcp(report: &Report) -> String {
+fn tcp(report: &DetailedReport) -> String {
     let rows = report.connections.iter().filter_map(|c| {
         let Some(LinkInfo::Tcp { local, remote, .. }) = &c.link else { return None };
         Some(row![
@@ -135,7 +152,7 @@ fn tcp(report: &Report) -> String {
     Table::new("TCP Connections", headings, rows).to_string()
 }
 
-fn rdma(report: &Report) -> String {
+fn rdma(report: &DetailedReport) -> String {
     let rows = report.connections.iter().filter_map(|c| {
         let Some(LinkInfo::Rdma(link)) = &c.link else { return None };
         Some(row![
@@ -151,4 +168,35 @@ fn rdma(report: &Report) -> String {
     });
     let headings = "<LocalAddr <RemoteAddr Tos SL <LocalDev <RemoteDev SrcQPNo DstQPNo";
     Table::new("RDS IB Connections", headings, rows).to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::sample::{connection, report, troubled};
+    use super::*;
+
+    #[test]
+    fn the_connections_have_a_note_only_if_one_of_them_waits() {
+        let calm = connections(&report([connection("10.0.0.1", "10.0.0.2")]));
+        assert!(
+            calm.ends_with("Flgs\n10.0.0.1   10.0.0.2      0       7       5  --C-\n"),
+            "{calm}"
+        );
+        let wanted = "\
+RDS Connections:
+LocalAddr  RemoteAddr  Tos  NextTX  NextRX  Flgs  Note
+10.0.0.1   10.0.0.2      0       7       5  --C-  -
+10.0.0.1   10.0.0.3      0       7       5  --C-  paused for local port 4000
+10.0.0.1   10.0.0.4      0       7       5  --C-  2048 bytes wait for remote ports 7, 9
+10.0.0.1   10.0.0.5      0       7       5  ----  dormant
+";
+        assert_eq!(connections(&troubled()), wanted);
+    }
+
+    #[test]
+    fn the_default_output_names_a_stalled_socket_and_ends_with_the_problem() {
+        let text = render(&troubled(), &Selection::default());
+        assert!(text.contains("  echo (stalled: no state space)\n"), "{text}");
+        assert!(text.ends_with("\nProblem: the folder is gone\\n\n"), "{text}");
+    }
 }

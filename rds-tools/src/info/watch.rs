@@ -64,7 +64,7 @@ pub(super) fn run(daemon: &Path, peers: Peers, interval: Duration) -> Result<()>
 /// Connects afresh each time, and so follows a daemon through its restarts.
 fn poll(path: PathBuf, peers: &Peers, interval: Duration, to: &Sender<Input>) {
     loop {
-        let report = Daemon::at(&path).and_then(|mut daemon| daemon.report());
+        let report = Daemon::at(&path).and_then(|mut daemon| daemon.detailed_report(false));
         let sample =
             report.map(|report| Sample { at: Instant::now(), report: peers.narrow(report) });
         if to.send(Input::Daemon(Box::new(sample.map_err(|error| error.to_string())))).is_err() {

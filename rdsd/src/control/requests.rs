@@ -4,7 +4,7 @@ use std::io;
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 
-use rds_ipc::control::{Frame, Refusal, RefusalCode, Reply, Request};
+use rds_ipc::control::{ExtendedReply, Frame, Refusal, RefusalCode, Reply, Request};
 use rds_ipc::shm::LAYOUT;
 use rds_proto::{ConnKey, DropReason, TransportKind};
 
@@ -51,6 +51,12 @@ pub(super) async fn serve(
                     Ok(session) => return session.serve(stream, input).await,
                     Err(refusal) => Err(refusal),
                 }
+            }
+            Ok(Request::Info { queues }) => {
+                let report = services.engine.with(|engine| engine.detailed_report(queues));
+                stream.reply(&ExtendedReply::Info(Box::new(report)), &[]).await?;
+                tokio::task::yield_now().await;
+                continue;
             }
             Ok(Request::Get { key }) => values(services.live.get(key.as_deref())),
             Ok(Request::Set { assignments }) => require_privilege(client)
@@ -102,7 +108,6 @@ fn answer(
         }
         Request::Cancel { to } => engine.cancel(socket?, to).map(|()| Reply::Done)?,
         Request::Route { to } => engine.check_route(socket?, to).map(|()| Reply::Done)?,
-        Request::Info { queues } => Reply::Info(Box::new(engine.report(queues))),
         Request::Reset { local, remote, tos } => reset(engine, client, local, remote, tos)?,
         _ => return Err(RefusalCode::Invalid.because("that request belongs to plain mode")),
     };

@@ -4,6 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rds_ipc::control::{self, Frame, FrameError, Refusal, RefusalCode, Reply, Request};
+use serde::Serialize;
 use tokio::io::Interest;
 use tokio::net::UnixStream;
 
@@ -93,7 +94,11 @@ impl Stream {
         Ok(())
     }
 
-    pub(super) async fn reply(&self, reply: &Reply, descriptors: &[OwnedFd]) -> io::Result<()> {
+    pub(super) async fn reply(
+        &self,
+        reply: &impl Serialize,
+        descriptors: &[OwnedFd],
+    ) -> io::Result<()> {
         let mut bytes = Vec::new();
         Frame::encode_json(reply, &mut bytes);
         self.write(&bytes, &descriptors.iter().map(AsFd::as_fd).collect::<Vec<_>>()).await

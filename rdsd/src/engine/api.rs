@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use rds_ipc::control::{EventKind, GroupReport, Refusal, RefusalCode, Report};
+use rds_ipc::control::{DetailedReport, EventKind, GroupReport, Refusal, RefusalCode, Report};
 use rds_proto::connection::State;
 use rds_proto::{ConnKey, Failure, TransportKind};
 
@@ -43,8 +43,13 @@ impl Engine {
         !self.turn() && self.prepare_to_sleep().is_some()
     }
 
-    /// Everything that there is to show. Sockets that have been closed unnoticed are not in it.
+    /// [`Engine::detailed_report`], without the details.
     pub fn report(&mut self, with_queues: bool) -> Report {
+        self.detailed_report(with_queues).into()
+    }
+
+    /// Everything that there is to show. Sockets that have been closed unnoticed are not in it.
+    pub fn detailed_report(&mut self, with_queues: bool) -> DetailedReport {
         let Self { tables, txn, cx, .. } = self;
         outbound::catch_up(tables, txn, cx);
         report::make(tables, cx, self.started, &self.groups, with_queues)

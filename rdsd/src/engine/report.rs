@@ -5,8 +5,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
 
 use rds_ipc::control::{
-    ConnectionReport, ConnectionState, DaemonReport, DropRecord, GroupReport, ListenerReport,
-    QueuedMessage, Queues, Report, SocketReport,
+    ConnectionDetails, ConnectionReport, ConnectionState, DaemonDetails, DaemonReport, Detailed,
+    DetailedReport, DropRecord, GroupReport, ListenerReport, QueuedMessage, Queues, SocketDetails,
+    SocketReport,
 };
 use rds_ipc::shm::address;
 use rds_proto::Time;
@@ -71,16 +72,27 @@ pub(super) fn make(
     started: (Time, SystemTime),
     groups: &[GroupReport],
     with_queues: bool,
-) -> Report {
+) -> DetailedReport {
     let Tables { sockets, peers, links } = tables;
     let calendar = Calendar::new(started, cx);
-    let mut socket_reports: Vec<_> =
-        sockets.iter().map(|(_, socket)| socket_report(socket)).collect();
-    socket_reports.sort_by_key(|socket| (socket.bound, socket.inode));
+    let mut report = DetailedReport::default();
+    let base = DaemonReport {
+        version: env!("CARGO_PKG_VERSION").into(),
+        pid: std::process::id(),
+        started_at: date(started.1),
+    };
+    report.daemon = Detailed { base, details: daemon_details(cx) };
+    let socket =
+        |(_, socket)| Detailed { base: socket_report(socket), details: socket_details(socket) };
+    report.sockets = sockets.iter().map(socket).collect();
+    report.sockets.sort_by_key(|socket| (socket.bound, socket.inode));
     let mut conns = peers.select(|_| true);
     conns.sort_unstable_by_key(|&id| peers[id].key());
-    let connection = |id| connection_report(sockets, peers, links, id, calendar);
-    let connections = conns.into_iter().map(connection).collect();
+    let connection = |id| Detailed {
+        base: connection_report(sockets, peers, links, id, calendar),
+        details: connection_details(peers, id),
+    };
+    report.connections = conns.into_iter().map(connection).collect();
     let listeners = links.listeners.iter().map(|(address, listener)| ListenerReport {
         address,
         transport: listener.kind,
@@ -92,19 +104,23 @@ pub(super) fn make(
             .map(|entry| DropRecord { down_ms: None, ..calendar.record(entry) }),
     });
     let counters = cx.counters.all().chain(cx.hub.totals().counters());
-    Report {
-        daemon: DaemonReport {
-            version: env!("CARGO_PKG_VERSION").into(),
-            pid: std::process::id(),
-            started_at: date(started.1),
-        },
-        counters: counters.map(|(name, value)| (name.into(), value)).collect(),
-        listeners: listeners.collect(),
-        bonding: groups.to_vec(),
-        sockets: socket_reports,
-        queues: with_queues.then(|| queues(sockets, peers)),
-        connections,
-    }
+    report.counters = counters.map(|(name, value)| (name.into(), value)).collect();
+    report.listeners = listeners.collect();
+    report.bonding = groups.to_vec();
+    report.queues = with_queues.then(|| queues(sockets, peers));
+    report
+}
+
+fn daemon_details(_cx: &Context) -> DaemonDetails {
+    DaemonDetails::default()
+}
+
+fn socket_details(_socket: &Socket) -> SocketDetails {
+    SocketDetails::default()
+}
+
+fn connection_details(_peers: &Peers, _id: ConnId) -> ConnectionDetails {
+    ConnectionDetails::default()
 }
 
 fn connection_report(

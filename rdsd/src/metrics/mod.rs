@@ -1,4 +1,4 @@
-//! Prometheus metrics: a view of the same [`Report`] that `rds-info` shows.
+//! Prometheus metrics: a view of the same [`DetailedReport`] that `rds-info` shows.
 
 pub mod http;
 
@@ -10,15 +10,23 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet, prometheus_text};
 use prometheus_client::metrics::MetricType::{self, Counter, Gauge};
 use prometheus_client::registry::Registry;
-use rds_ipc::control::{ConnectionReport, ConnectionState, PortState, Report, SocketReport};
+use rds_ipc::control::{
+    ConnectionReport, ConnectionState, DetailedConnection, DetailedReport, PortState, Report,
+    SocketReport,
+};
 use rds_proto::DropReason;
 use rds_text::escape;
 use strum::IntoEnumIterator;
 
 use crate::events::Totals;
 
-/// The text of one scrape.
+/// [`render_detailed`], with every detail at its default.
 pub fn render(report: Report, totals: Totals) -> String {
+    render_detailed(report.into(), totals)
+}
+
+/// The text of one scrape.
+pub fn render_detailed(report: DetailedReport, totals: Totals) -> String {
     let mut registry = Registry::with_prefix("rdsd");
     registry.register_collector(Box::new(Snapshot { report, totals }));
     let mut text = String::new();
@@ -30,11 +38,12 @@ type Labels = Vec<(&'static str, String)>;
 type Column<T> = (&'static str, MetricType, &'static str, fn(&T) -> Option<f64>);
 
 #[rustfmt::skip]
-const PER_CONNECTION: &[Column<ConnectionReport>] = &[
+const PER_CONNECTION: &[Column<DetailedConnection>] = &[
     ("connection_up", Gauge, "Whether the connection carries messages.", |c| flag(c.state == ConnectionState::Up)),
     ("connection_paused", Gauge, "Whether reading is paused for an overrun port.", |c| flag(c.paused)),
     ("connection_congested_ports", Gauge, "The peer's congested ports.", |c| Some(c.congested_ports.into())),
     ("connection_queued_bytes", Gauge, "Bytes not yet acknowledged.", |c| amount(c.queued_bytes)),
+    ("connection_waiting_bytes", Gauge, "Bytes that wait for room at the peer.", |c| amount(c.details.waiting_bytes)),
     ("connection_round_trip_seconds", Gauge, "The latest heartbeat's round trip.", |c| Some(c.round_trip_us? as f64 / 1e6)),
     ("connection_sent_messages", Counter, "Messages taken from sockets.", |c| amount(c.sent_messages)),
     ("connection_sent_bytes", Counter, "Payload taken from sockets.", |c| amount(c.sent_bytes)),
@@ -110,7 +119,7 @@ impl Output<'_> {
 
 #[derive(Debug)]
 struct Snapshot {
-    report: Report,
+    report: DetailedReport,
     totals: Totals,
 }
 
@@ -121,7 +130,12 @@ impl Collector for Snapshot {
         self.connections(out)?;
         self.bonding(out)?;
         OVER_SOCKETS.iter().try_for_each(|&(name, kind, help, value)| {
-            let sum = self.report.sockets.iter().filter_map(value).fold(0.0, |sum, n| sum + n);
+            let sum = self
+                .report
+                .sockets
+                .iter()
+                .filter_map(|socket| value(socket))
+                .fold(0.0, |sum, n| sum + n);
             out.single((name, kind, help), Some(sum))
         })
     }
@@ -129,7 +143,7 @@ impl Collector for Snapshot {
 
 impl Snapshot {
     fn daemon(&self, out: &mut Output<'_>) -> fmt::Result {
-        let Report { daemon, counters, listeners, .. } = &self.report;
+        let DetailedReport { daemon, counters, listeners, .. } = &self.report;
         let version = [("version", daemon.version.clone())];
         out.family(("build_info", Gauge, "The daemon's release."), [(version, 1.0)])?;
         let started = humantime::parse_rfc3339(&daemon.started_at).ok();

@@ -47,6 +47,7 @@ fn a_scrape_counts_what_happened_and_has_all_that_the_rules_use() {
         (resets.to_owned(), 1),
         (format!(r#"rdsd_connection_drops_total{{{labels},reason="user_reset"}}"#), 1),
         (format!("rdsd_connection_up{{{labels}}}"), 1),
+        (format!("rdsd_connection_waiting_bytes{{{labels}}}"), 0),
         (format!("rdsd_connection_sent_messages_total{{{labels}}}"), sent),
         ("rdsd_send_messages_total".to_owned(), sent),
     ] {

@@ -1,0 +1,188 @@
+//! The fields that reports have gained since the first release.
+//!
+//! The structs of [`Report`] are exhaustive, so a new field would break the programs that build or
+//! match them. New fields go into the `…Details` structs here instead. In JSON they lie in the same
+//! object as the older ones: an older client ignores them, and an older daemon leaves them at their
+//! defaults.
+
+use std::collections::BTreeMap;
+use std::ops::{Deref, DerefMut};
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    ConnectionReport, DaemonReport, GroupReport, ListenerReport, Queues, Report, SocketReport,
+};
+
+/// One part of a [`Report`], to which it dereferences, and its details.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Detailed<B, D> {
+    /// The fields of the first release.
+    #[serde(flatten)]
+    pub base: B,
+    /// Those added since.
+    #[serde(flatten)]
+    pub details: D,
+}
+
+impl<B, D> Deref for Detailed<B, D> {
+    type Target = B;
+
+    fn deref(&self) -> &B {
+        &self.base
+    }
+}
+
+impl<B, D> DerefMut for Detailed<B, D> {
+    fn deref_mut(&mut self) -> &mut B {
+        &mut self.base
+    }
+}
+
+impl<B, D: Default> From<B> for Detailed<B, D> {
+    fn from(base: B) -> Self {
+        Self { base, details: D::default() }
+    }
+}
+
+/// The daemon's process, with its details.
+pub type DetailedDaemon = Detailed<DaemonReport, DaemonDetails>;
+/// One socket, with its details.
+pub type DetailedSocket = Detailed<SocketReport, SocketDetails>;
+/// One connection, with its details.
+pub type DetailedConnection = Detailed<ConnectionReport, ConnectionDetails>;
+
+/// More about the daemon.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct DaemonDetails {
+    /// Something that needs an operator, such as a state folder that was deleted.
+    pub problem: Option<String>,
+}
+
+/// More about a socket.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct SocketDetails {
+    /// Why the daemon cannot take its next message.
+    pub stalled: Option<String>,
+}
+
+/// More about a connection.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct ConnectionDetails {
+    /// Whether the peer takes grants, and so is never paused.
+    pub grants: bool,
+    /// The local port that a paused connection waits for.
+    pub paused_port: Option<u16>,
+    /// Bytes of the messages that wait on this host for room at the peer.
+    pub waiting_bytes: u64,
+    /// The peer's ports that they wait for: at most [`ConnectionDetails::MAX_WAITING_PORTS`].
+    pub waiting_ports: Vec<u16>,
+    /// Whether it is down and does not redial, because nothing needs it.
+    pub dormant: bool,
+}
+
+impl ConnectionDetails {
+    /// Keeps a report small.
+    pub const MAX_WAITING_PORTS: usize = 16;
+}
+
+/// A [`Report`] with the details: all that `rds-info --json` prints.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct DetailedReport {
+    /// The process.
+    pub daemon: DetailedDaemon,
+    /// Totals since it started, by name.
+    pub counters: BTreeMap<String, u64>,
+    /// The addresses given to it. Empty when it serves loopback alone.
+    pub listeners: Vec<ListenerReport>,
+    /// Open sockets, and closed ones that still linger.
+    pub sockets: Vec<DetailedSocket>,
+    /// Connections.
+    pub connections: Vec<DetailedConnection>,
+    /// The groups of active bonding.
+    pub bonding: Vec<GroupReport>,
+    /// Queued messages, if they were asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub queues: Option<Queues>,
+}
+
+/// Every detail is at its default.
+impl From<Report> for DetailedReport {
+    fn from(report: Report) -> Self {
+        Self {
+            daemon: report.daemon.into(),
+            counters: report.counters,
+            listeners: report.listeners,
+            sockets: report.sockets.into_iter().map(Into::into).collect(),
+            connections: report.connections.into_iter().map(Into::into).collect(),
+            bonding: report.bonding,
+            queues: report.queues,
+        }
+    }
+}
+
+/// Leaves the details out.
+impl From<DetailedReport> for Report {
+    fn from(report: DetailedReport) -> Self {
+        Self {
+            daemon: report.daemon.base,
+            counters: report.counters,
+            listeners: report.listeners,
+            sockets: report.sockets.into_iter().map(|socket| socket.base).collect(),
+            connections: report.connections.into_iter().map(|conn| conn.base).collect(),
+            bonding: report.bonding,
+            queues: report.queues,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json, to_value};
+
+    use super::super::{ExtendedReply, Reply};
+    use super::*;
+
+    fn report() -> DetailedReport {
+        from_value(json!({
+            "daemon": {"pid": 7, "problem": "no folder"},
+            "sockets": [{"bound": "10.0.0.1:4000", "stalled": "no room"}],
+            "connections": [{
+                "local": "10.0.0.1", "remote": "10.0.0.2", "tos": 0, "transport": "tcp",
+                "state": "up", "peer": "kernel", "next_tx": 2, "next_rx": 2, "queued_bytes": 0,
+                "sending": false, "paused": true, "congested_ports": 0, "sent_messages": 0,
+                "sent_bytes": 0, "received_messages": 0, "received_bytes": 0,
+                "retransmitted_messages": 0, "attempts": 1, "drops": {}, "history": [],
+                "header_remaining": 48, "payload_remaining": 0, "link_written": 0,
+                "link_acknowledged": 0, "paused_port": 4000,
+            }],
+        }))
+        .unwrap()
+    }
+
+    #[test]
+    fn details_lie_beside_the_older_fields_and_an_older_client_skips_them() {
+        let sent = to_value(ExtendedReply::Info(Box::new(report()))).unwrap();
+        assert_eq!(sent["daemon"]["problem"], "no folder");
+        assert_eq!(sent["sockets"][0]["stalled"], "no room");
+        assert_eq!(sent["connections"][0]["paused_port"], 4000);
+        assert_eq!(sent["connections"][0]["paused"], true);
+        assert_eq!(from_value::<Reply>(sent).unwrap(), Reply::Info(Box::new(report().into())));
+    }
+
+    #[test]
+    fn an_older_daemon_leaves_the_details_at_their_defaults() {
+        let older = Report::from(report());
+        let sent = to_value(Reply::Info(Box::new(older.clone()))).unwrap();
+        let read = from_value::<ExtendedReply>(sent).unwrap();
+        assert_eq!(read, ExtendedReply::Info(Box::new(older.into())));
+    }
+}
