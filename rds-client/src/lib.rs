@@ -26,11 +26,11 @@ mod socket;
 pub mod tokio;
 
 pub use daemon::{Daemon, Events};
-pub use options::Undelivered;
+pub use options::{Arrival, Undelivered};
 /// The layer beneath, for libraries that manage descriptors themselves.
 pub use rds_ipc as ipc;
 pub use rds_ipc::control::{self, ControlError};
-pub use rds_ipc::{RecvError, SendError};
+pub use rds_ipc::{Notice, OptionError, PeerChange, RecvError, SendError, UndeliveredCause};
 pub use rds_proto::wire::MAX_PAYLOAD as MAX_MESSAGE;
 pub use rds_proto::{DropReason, ReasonGroup, TransportKind};
 pub use socket::RdsSocket;

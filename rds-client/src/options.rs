@@ -5,15 +5,45 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::fd::{AsFd, OwnedFd};
 
 use rds_ipc::control::Channel;
-use rds_ipc::{Endpoint, Received};
+use rds_ipc::{Endpoint, Item, Notice, Received};
 
 /// Inside a [`ConnectionRefused`](io::ErrorKind::ConnectionRefused) error from a receive, once
-/// `set_report_undelivered` is on: a message found no socket.
+/// `set_report_undelivered` is on: a message found no socket, or expired. `recv_any` says which.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("no socket is bound to {to}")]
+#[error("no socket is bound to {to}, or the message expired")]
 pub struct Undelivered {
     /// Where it was sent.
     pub to: SocketAddr,
+}
+
+/// What `recv_any` took.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Arrival {
+    /// A message.
+    Message {
+        /// How many bytes were copied to the buffer.
+        len: usize,
+        /// Who sent it.
+        from: SocketAddr,
+    },
+    /// A notice that the socket asked for.
+    Notice(Notice),
+}
+
+impl Arrival {
+    /// Copies a message into `buffer`. `None` for an item that these sockets never ask for.
+    #[inline]
+    pub(crate) fn of(item: Item<'_>, buffer: &mut [u8]) -> Option<Self> {
+        match item {
+            Item::Message(message) => {
+                let (len, from) = copy_into(buffer)(message.payload, message.source());
+                Some(Self::Message { len, from })
+            }
+            Item::Notice(notice) => Some(Self::Notice(notice)),
+            _ => None,
+        }
+    }
 }
 
 /// Makes a socket and binds it to the first of `addresses` that works.
@@ -147,10 +177,36 @@ macro_rules! socket_options {
             self.endpoint().daemon_page().transport()
         }
 
-        /// Asks to be told of messages that find no socket at an rdsd peer. A receive then fails
-        /// once for each, with [`Undelivered`](crate::Undelivered) inside the error.
+        /// Asks to be told of messages that expire, or find no socket at an rdsd peer. A receive
+        /// then fails once for each, with [`Undelivered`](crate::Undelivered) inside the error;
+        /// [`recv_any`](Self::recv_any) gives a notice with the cause instead.
         pub fn set_report_undelivered(&self, report: bool) {
             self.endpoint().options().report_undelivered.store(report.into(), Relaxed);
+        }
+
+        /// Has each message that is sent from now on discarded, unless it is written to its peer
+        /// within this time. It is rounded up to a millisecond, and zero is refused. `None`, the
+        /// default, is for ever. An older daemon gives `Unsupported`.
+        pub fn set_expiry(&self, expiry: Option<std::time::Duration>) -> io::Result<()> {
+            Ok(self.endpoint().set_expiry(expiry)?)
+        }
+
+        /// The time within which a message must be written to its peer.
+        pub fn expiry(&self) -> Option<std::time::Duration> {
+            self.endpoint().expiry()
+        }
+
+        /// Asks to be told when a peer goes down, comes back or has lost its state: any peer that
+        /// the socket has sent to, or receives from after this call. Only
+        /// [`recv_any`](Self::recv_any) gives these notices, and the other receives discard them.
+        /// An older daemon gives `Unsupported`.
+        pub fn set_peer_notices(&self, wanted: bool) -> io::Result<()> {
+            Ok(self.endpoint().set_peer_notices(wanted)?)
+        }
+
+        /// Whether the socket has asked for peer notices.
+        pub fn peer_notices(&self) -> bool {
+            self.endpoint().peer_notices()
         }
 
         /// Sends if that needs no waiting, and fails with `WouldBlock` otherwise.
@@ -164,6 +220,22 @@ macro_rules! socket_options {
         #[inline]
         pub fn try_recv_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
             self.receive_now(Blocking::No, false, crate::options::copy_into(buffer))
+        }
+
+        /// As [`recv_any`](Self::recv_any), but it fails with `WouldBlock` instead of waiting.
+        #[inline]
+        pub fn try_recv_any(&self, buffer: &mut [u8]) -> io::Result<crate::Arrival> {
+            self.receive_any(Blocking::No, buffer)
+        }
+
+        #[inline]
+        fn receive_any(&self, blocking: Blocking, buffer: &mut [u8]) -> io::Result<crate::Arrival> {
+            loop {
+                let take = |item: rds_ipc::Item<'_>| crate::Arrival::of(item, buffer);
+                if let Some(got) = self.endpoint().receive_item(self, blocking, false, take)? {
+                    return Ok(got);
+                }
+            }
         }
 
         #[inline]

@@ -12,6 +12,7 @@ use std::time::Duration;
 use rds_ipc::control::Channel;
 use rds_ipc::{Blocking, Endpoint};
 
+use crate::Arrival;
 use crate::options::{self, copy_into, socket_options};
 
 /// A reliable datagram socket, used like [`std::net::UdpSocket`].
@@ -107,6 +108,12 @@ impl RdsSocket {
     #[inline]
     pub fn recv(&self, buffer: &mut [u8]) -> io::Result<usize> {
         Ok(self.recv_from(buffer)?.0)
+    }
+
+    /// Takes the next message as [`RdsSocket::recv_from`] does, or the next notice.
+    #[inline]
+    pub fn recv_any(&self, buffer: &mut [u8]) -> io::Result<Arrival> {
+        self.receive_any(self.blocking(), buffer)
     }
 
     /// Copies the next message and leaves it queued.

@@ -10,6 +10,7 @@ use rds_ipc::control::{Channel, ControlError};
 use rds_ipc::{AsyncEndpoint, Blocking, Endpoint};
 use tokio::net::ToSocketAddrs;
 
+use crate::Arrival;
 use crate::options::{self, copy_into, socket_options};
 
 /// A reliable datagram socket, used like [`tokio::net::UdpSocket`].
@@ -83,6 +84,17 @@ impl RdsSocket {
     /// The same, without the sender.
     pub async fn recv(&self, buffer: &mut [u8]) -> io::Result<usize> {
         Ok(self.recv_from(buffer).await?.0)
+    }
+
+    /// Takes the next message as [`RdsSocket::recv_from`] does, or the next notice.
+    pub async fn recv_any(&self, buffer: &mut [u8]) -> io::Result<Arrival> {
+        loop {
+            if let Some(got) =
+                self.inner.receive_item(false, |item| Arrival::of(item, buffer)).await?
+            {
+                return Ok(got);
+            }
+        }
     }
 
     /// Copies the next message and leaves it queued.

@@ -5,6 +5,7 @@
 
 pub mod control;
 mod endpoint;
+mod notice;
 pub mod path;
 pub mod shm;
 mod spin;
@@ -12,6 +13,8 @@ mod spin;
 #[cfg(feature = "tokio")]
 pub use endpoint::{AsyncEndpoint, watch};
 pub use endpoint::{
-    Blocking, Endpoint, FutexWait, Message, MonotonicClock, Received, RecvError, SendError, Sleep,
+    Blocking, Endpoint, FutexWait, Item, Message, MonotonicClock, OptionError, Received, RecvError,
+    SendError, Sleep,
 };
+pub use notice::{Notice, PeerChange, UndeliveredCause};
 pub use spin::Spinner;

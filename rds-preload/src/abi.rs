@@ -17,6 +17,15 @@ pub const ORACLE_SO_RDS_TRANSPORT: c_int = 9;
 pub const SO_RDS_MSG_RXPATH_LATENCY: c_int = 10;
 /// The option and its control message: "RD" in the high half, far from any kernel's numbers.
 pub const RDSD_UNDELIVERED: c_int = 0x5244_0001;
+/// The option, and the control message that follows `RDSD_UNDELIVERED` with one of the next two.
+pub const RDSD_EXPIRY: c_int = 0x5244_0002;
+pub const RDSD_EXPIRED: c_int = 1;
+pub const RDSD_EXPIRED_IN_DOUBT: c_int = 2;
+/// The option, and its control message: one of the next three, then the peer's `sockaddr`.
+pub const RDSD_PEER_NOTICES: c_int = 0x5244_0003;
+pub const RDSD_PEER_DOWN: c_int = 1;
+pub const RDSD_PEER_UP: c_int = 2;
+pub const RDSD_PEER_LOST_STATE: c_int = 3;
 
 pub const RDS_TRANS_NONE: c_int = -1;
 pub const RDS_TRANS_IB: c_int = 0;

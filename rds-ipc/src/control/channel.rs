@@ -135,7 +135,9 @@ impl Channel {
         for path in path::candidates() {
             // Anyone can make the per-user socket's folder in /tmp.
             let shared = path == path::per_user() && path::from_env().is_none();
-            match Self::dial(&path).and_then(|c| if shared { c.only_if_ours() } else { Ok(c) }) {
+            match Self::dial(&path, REPLY_TIMEOUT)
+                .and_then(|c| if shared { c.only_if_ours() } else { Ok(c) })
+            {
                 Ok(channel) => return Ok(channel),
                 Err(error) => tried.push((path, error)),
             }
@@ -145,14 +147,23 @@ impl Channel {
 
     /// Connects to the daemon at `path`.
     pub fn connect(path: &Path) -> Result<Self, ControlError> {
-        Self::dial(path).map_err(|error| ControlError::NoDaemon(vec![(path.into(), error)]))
+        Self::connect_with_timeout(path, REPLY_TIMEOUT)
     }
 
-    fn dial(path: &Path) -> io::Result<Self> {
+    /// The same, with this limit on connecting, and on each write and read.
+    pub(crate) fn connect_with_timeout(
+        path: &Path,
+        timeout: Duration,
+    ) -> Result<Self, ControlError> {
+        Self::dial(path, timeout)
+            .map_err(|error| ControlError::NoDaemon(vec![(path.into(), error)]))
+    }
+
+    fn dial(path: &Path, timeout: Duration) -> io::Result<Self> {
         let socket =
             net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
-        sockopt::set_socket_timeout(&socket, Timeout::Send, Some(REPLY_TIMEOUT))?;
-        sockopt::set_socket_timeout(&socket, Timeout::Recv, Some(REPLY_TIMEOUT))?;
+        sockopt::set_socket_timeout(&socket, Timeout::Send, Some(timeout))?;
+        sockopt::set_socket_timeout(&socket, Timeout::Recv, Some(timeout))?;
         let address = SocketAddrUnix::new(path)?;
         retry_on_intr(|| net::connect(&socket, &address)).map_err(|e| name_timeout(e.into()))?;
         // The application may change its folder later.
@@ -200,6 +211,7 @@ impl Channel {
         match self.read()? {
             ExtendedReply::Info(report) => Ok(*report),
             ExtendedReply::Refused(refusal) => Err(refusal.into()),
+            other => Err(ControlError::Protocol(format!("unexpected reply {other:?}"))),
         }
     }
 

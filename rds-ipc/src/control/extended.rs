@@ -1,9 +1,12 @@
 //! What the protocol has gained since the first release, whose [`Reply`](super::Reply) is
 //! exhaustive and so cannot grow. On the socket there is no difference between the two.
 
+use std::net::{IpAddr, SocketAddr};
+
 use serde::{Deserialize, Serialize};
 
 use super::{DetailedReport, Refusal};
+use crate::{Notice, PeerChange, UndeliveredCause};
 
 /// A reply that is newer than [`Reply`](super::Reply), or has more fields than it has there.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -12,6 +15,30 @@ use super::{DetailedReport, Refusal};
 pub enum ExtendedReply {
     /// The daemon's state.
     Info(Box<DetailedReport>),
+    /// Unasked, in plain mode: a message was discarded.
+    Undelivered {
+        /// Where it was sent.
+        to: SocketAddr,
+        /// Why. It is left out if the message found no socket.
+        #[serde(default, skip_serializing_if = "UndeliveredCause::is_default")]
+        cause: UndeliveredCause,
+    },
+    /// Unasked, in plain mode: something has happened to a peer.
+    Peer {
+        /// The peer.
+        address: IpAddr,
+        /// What has happened.
+        change: PeerChange,
+    },
     /// It was not done.
     Refused(Refusal),
+}
+
+impl From<Notice> for ExtendedReply {
+    fn from(notice: Notice) -> Self {
+        match notice {
+            Notice::Undelivered { to, cause } => Self::Undelivered { to, cause },
+            Notice::Peer { address, change } => Self::Peer { address, change },
+        }
+    }
 }

@@ -9,7 +9,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::send::Attempt;
-use super::{Blocking, Endpoint, Received, RecvError, SendError};
+use super::{Blocking, Endpoint, Item, Received, RecvError, SendError};
 
 /// Tasks that share a socket share its write blocker, and there is none while the daemon is away.
 /// So a waiting sender also tries again this often.
@@ -58,7 +58,7 @@ impl AsyncEndpoint {
                 Attempt::Sent { .. } => return Ok(payload.len()),
                 Attempt::Refused(obstacle) => self.endpoint.await_clearing(self.as_fd(), obstacle),
                 Attempt::Unchecked(target) => {
-                    self.endpoint.look_up_route(target.ip())?;
+                    self.endpoint.check_route_quickly(self.as_fd(), target.ip())?;
                     checked = Some(target.bits);
                     continue;
                 }
@@ -99,9 +99,29 @@ impl AsyncEndpoint {
         peek: bool,
         mut take: impl FnMut(Received<'_>) -> R,
     ) -> io::Result<R> {
+        self.when_readable(|| self.endpoint.receive(self.as_fd(), Blocking::No, peek, &mut take))
+            .await
+    }
+
+    /// As [`Endpoint::receive_item`].
+    pub async fn receive_item<R>(
+        &self,
+        peek: bool,
+        mut take: impl FnMut(Item<'_>) -> R,
+    ) -> io::Result<R> {
+        self.when_readable(|| {
+            self.endpoint.receive_item(self.as_fd(), Blocking::No, peek, &mut take)
+        })
+        .await
+    }
+
+    async fn when_readable<R>(
+        &self,
+        mut receive: impl FnMut() -> Result<R, RecvError>,
+    ) -> io::Result<R> {
         tokio::task::consume_budget().await;
         loop {
-            match self.endpoint.receive(self.as_fd(), Blocking::No, peek, &mut take) {
+            match receive() {
                 Err(RecvError::Empty) => self.fd.readable().await?.clear_ready(),
                 result => return Ok(result?),
             }

@@ -2,6 +2,9 @@
 
 #[cfg(feature = "tokio")]
 mod asynchronous;
+mod destinations;
+mod features;
+mod item;
 mod receive;
 mod send;
 mod status;
@@ -17,8 +20,10 @@ use std::time::{Duration, Instant};
 
 #[cfg(feature = "tokio")]
 pub use asynchronous::{AsyncEndpoint, watch};
+pub use features::OptionError;
+pub use item::{Item, Message, Received};
 use rds_proto::TransportKind;
-pub use receive::{Message, Received, RecvError};
+pub use receive::RecvError;
 use rustix::net::{AddressFamily, SocketAddrUnix};
 pub use send::SendError;
 use status::StatusView;
@@ -61,6 +66,9 @@ pub struct Endpoint {
     /// The monotonic clock's nanoseconds since which a token has been on its way, or zero.
     /// Guarded by the receive lock.
     token_awaited_since: AtomicU64,
+    /// The monotonic clock's nanoseconds before which a send that may not wait asks the daemon
+    /// nothing, because a question went unanswered.
+    ask_again_at: AtomicU64,
 }
 
 impl Endpoint {
@@ -98,6 +106,7 @@ impl Endpoint {
             written_off: 0.into(),
             waits_for_tokens: true,
             token_awaited_since: 0.into(),
+            ask_again_at: 0.into(),
         })
     }
 

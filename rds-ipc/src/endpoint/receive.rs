@@ -3,55 +3,22 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use rustix::net::RecvFlags;
 use rustix::time::Timespec;
 use zerocopy::FromBytes;
 
-use super::Endpoint;
 use super::wait::{Blocking, Deadline, WaitError, host_clock};
+use super::{Endpoint, Item, Received};
 use crate::shm::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::shm::record::Incoming;
 use crate::shm::signal::Settling;
-use crate::shm::{ClientPage, ClientTokens, Head, ReadCursor, address};
+use crate::shm::{ClientPage, ClientTokens, Head, ReadCursor};
 
 /// How long a token may take from being announced to arriving, before it counts as lost.
 const TOKEN_TIMEOUT: Duration = Duration::from_millis(200);
-
-/// A message, in place in shared memory.
-#[derive(Clone, Copy, Debug)]
-pub struct Message<'a> {
-    /// The bytes.
-    pub payload: &'a [u8],
-    prefix: &'a Incoming,
-}
-
-impl Message<'_> {
-    /// Who sent it.
-    #[inline]
-    pub fn source(&self) -> SocketAddr {
-        SocketAddr::new(address::from_bytes(self.prefix.address), self.prefix.port.get())
-    }
-
-    /// When it reached the daemon.
-    pub fn arrived(&self) -> SystemTime {
-        SystemTime::UNIX_EPOCH + Duration::from_micros(self.prefix.time.get())
-    }
-}
-
-/// What a receive found.
-#[derive(Clone, Copy, Debug)]
-pub enum Received<'a> {
-    /// A message.
-    Message(Message<'a>),
-    /// A message to this address found no socket. Only if the socket asked to be told.
-    Undelivered(SocketAddr),
-    /// Bit `port % 64` for ports that refused a send and have cleared. Only if it asked, too.
-    CongestionCleared(u64),
-}
 
 /// Why nothing was received.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -102,8 +69,8 @@ impl From<RecvError> for io::Error {
 }
 
 /// The next item, and the cursor that consumes it.
-struct Found<'a> {
-    item: Received<'a>,
+struct Found<T> {
+    item: T,
     read: ReadCursor,
     head: Head,
 }
@@ -111,20 +78,46 @@ struct Found<'a> {
 impl Endpoint {
     /// Shows the next item to `take`, once, and consumes it unless `peek` is set.
     /// Other receivers on the socket wait while `take` runs.
-    // Inlined, with one call of `take`, so that neither item nor result is copied through memory.
+    #[inline(always)]
+    pub fn receive_item<R>(
+        &self,
+        socket: impl AsFd,
+        blocking: Blocking,
+        peek: bool,
+        take: impl FnOnce(Item<'_>) -> R,
+    ) -> Result<R, RecvError> {
+        self.receive_as(Some, socket, blocking, peek, take)
+    }
+
+    /// As [`Endpoint::receive_item`], but it discards peer notices, even with `peek`.
     #[inline(always)]
     pub fn receive<R>(
         &self,
         socket: impl AsFd,
-        mut blocking: Blocking,
+        blocking: Blocking,
         peek: bool,
         take: impl FnOnce(Received<'_>) -> R,
+    ) -> Result<R, RecvError> {
+        self.receive_as(Received::of, socket, blocking, peek, take)
+    }
+
+    /// Items for which `convert` gives nothing are discarded. The others are valid only while the
+    /// lock is held, so `take` must not be able to keep one: the callers' signatures see to that.
+    // Inlined, with one call of `take`, so that neither item nor result is copied through memory.
+    #[inline(always)]
+    fn receive_as<'a, T, R>(
+        &'a self,
+        convert: impl Fn(Item<'a>) -> Option<T>,
+        socket: impl AsFd,
+        mut blocking: Blocking,
+        peek: bool,
+        take: impl FnOnce(T) -> R,
     ) -> Result<R, RecvError> {
         let mut deadline = Deadline::Option(&self.client.receive_timeout);
         loop {
             let seen = self.receive_progress().observe();
             let guard = self.client.receive_lock.lock().ok_or(RecvError::Interrupted)?;
-            if let Some(Found { item, read, head }) = self.find(peek)? {
+            if let Some(Found { item, read, head }) = self.find(&convert, peek)? {
                 let result = take(item);
                 if !peek {
                     self.client.read.store(read.pack(), Release);
@@ -140,14 +133,22 @@ impl Endpoint {
 
     /// The caller holds the receive lock for as long as it uses the item.
     #[inline(always)]
-    fn find(&self, peek: bool) -> Result<Option<Found<'_>>, RecvError> {
+    fn find<'a, T>(
+        &'a self,
+        convert: &impl Fn(Item<'a>) -> Option<T>,
+        peek: bool,
+    ) -> Result<Option<Found<T>>, RecvError> {
         let mut read = ReadCursor::unpack(self.client.read.load(Relaxed));
         // Acquires the daemon's release of the records before it.
         let head = Head(self.daemon.receive_head().load(Acquire));
         let cleared = &self.client.congestion_cleared;
         if cleared.load(Relaxed) != 0 {
             let ports = if peek { cleared.load(SeqCst) } else { cleared.swap(0, SeqCst) };
-            return Ok(Some(Found { item: Received::CongestionCleared(ports), read, head }));
+            return Ok(convert(Item::CongestionCleared(ports)).map(|item| Found {
+                item,
+                read,
+                head,
+            }));
         }
         loop {
             let found = self.daemon.peek(head, read.tail).map_err(|_| RecvError::CutOff)?;
@@ -156,20 +157,14 @@ impl Endpoint {
             let bytes = unsafe { record.bytes() };
             let (prefix, payload) =
                 Incoming::ref_from_prefix(bytes).map_err(|_| RecvError::CutOff)?;
-            let message = Message { payload, prefix };
             read = ReadCursor {
                 tail: record.next,
                 payload: read.payload.wrapping_add(payload.len() as u32),
             };
-            let item = match prefix.kind.get() {
-                Incoming::MESSAGE => Received::Message(message),
-                Incoming::UNDELIVERED => Received::Undelivered(message.source()),
-                _ => {
-                    self.client.read.store(read.pack(), Release);
-                    continue;
-                }
-            };
-            return Ok(Some(Found { item, read, head }));
+            if let Some(item) = Item::decode(prefix, payload).and_then(convert) {
+                return Ok(Some(Found { item, read, head }));
+            }
+            self.client.read.store(read.pack(), Release);
         }
     }
 

@@ -1,7 +1,7 @@
-//! Sending: choosing a slot, checking its credit and writing the record.
+//! Sending: checking the credit of a destination and writing the record.
 
 use std::io::{self, IoSlice};
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
@@ -10,21 +10,13 @@ use zerocopy::IntoBytes;
 
 use super::Endpoint;
 use super::wait::{Blocking, Deadline, WaitError};
-use crate::control::{Channel, ControlError, RefusalCode, Request};
 use crate::shm::address::Target;
 use crate::shm::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use crate::shm::record::Outgoing;
-use crate::shm::{
-    ClientPage, Head, MAX_DESTINATIONS, QueueFile, QueuePage, RobustGuard, address, charge,
-};
+use crate::shm::{ClientPage, Head, MAX_DESTINATIONS, QueueFile, QueuePage, RobustGuard, charge};
 
-/// Up to this many destinations, a scan is as quick as the hash table `slot_hints`, and touches no
-/// other page.
-const SCAN_LIMIT: usize = 8;
 /// A sender that is ahead of the daemon yields its core each time it has sent this many bytes.
 const YIELD_INTERVAL: u64 = 256 << 10;
-/// How long a blocking send waits for the daemon to say whether it takes a new destination.
-const ROUTE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Why a message was not accepted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -202,9 +194,9 @@ impl Endpoint {
                 Attempt::Refused(obstacle) => obstacle,
                 Attempt::Unchecked(target) => {
                     if blocking.allows_waiting(fd) {
-                        self.ask_for_route(fd, target.ip())?;
+                        self.check_route(fd, target.ip())?;
                     } else {
-                        self.look_up_route(target.ip())?;
+                        self.check_route_quickly(fd, target.ip())?;
                     }
                     checked = Some(target.bits);
                     continue;
@@ -418,90 +410,6 @@ impl Endpoint {
             self.undo_unpublished();
         }
         Some(guard)
-    }
-
-    #[inline]
-    fn find_slot(&self, bits: u128) -> Option<usize> {
-        let count = (self.client.destination_count.load(Relaxed) as usize).min(MAX_DESTINATIONS);
-        let slots = &self.client.destinations[..count];
-        let scan = || slots.iter().position(|slot| slot.address.bits() == bits);
-        if count <= SCAN_LIMIT {
-            return scan();
-        }
-        let mixed =
-            ((bits >> 64) as u64 ^ bits as u64).swap_bytes().wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let hint = &self.client.slot_hints[(mixed >> 52) as usize % MAX_DESTINATIONS];
-        let guess = usize::from(hint.load(Relaxed));
-        if slots.get(guess).is_some_and(|slot| slot.address.bits() == bits) {
-            return Some(guess);
-        }
-        scan().inspect(|&slot| hint.store(slot as u16, Relaxed))
-    }
-
-    /// Refuses a new address that no daemon would take, and says whether this one might refuse it.
-    #[cold]
-    fn needs_route_check(&self, to: IpAddr) -> Result<bool, SendError> {
-        if !address::is_unicast(to) {
-            return Err(SendError::NotUnicast);
-        }
-        let local = self.local_addr().ok_or(SendError::NotBound)?.ip();
-        if local.is_ipv4() != to.is_ipv4() {
-            return Err(SendError::OtherFamily);
-        }
-        Ok(self.control.is_some() && self.table.vet_routes().load(Relaxed) != 0)
-    }
-
-    /// For a send that may wait: asks the daemon, which also knows whether it has room for another
-    /// connection. Without an answer the message is queued, and the daemon decides when it is back.
-    #[cold]
-    fn ask_for_route(&self, fd: BorrowedFd<'_>, to: IpAddr) -> Result<(), SendError> {
-        let Some(path) = self.daemon_socket() else { return Ok(()) };
-        let answer = super::wait::uncancellable(|| {
-            let mut channel = Channel::connect(path)?;
-            channel.set_timeout(Some(ROUTE_TIMEOUT))?;
-            channel.call(&Request::Route { to }, Some(fd))
-        });
-        match answer {
-            Err(ControlError::Refused(refusal)) => match refusal.code {
-                RefusalCode::Unreachable => Err(SendError::Unreachable),
-                RefusalCode::Limit | RefusalCode::Resources => Err(SendError::NoConnection),
-                _ => Ok(()),
-            },
-            _ => Ok(()),
-        }
-    }
-
-    /// For a send that may not wait: goes by the routes that the daemon has published. Without
-    /// those the message is queued, and the daemon counts and logs it if it must discard it.
-    #[cold]
-    pub(super) fn look_up_route(&self, to: IpAddr) -> Result<(), SendError> {
-        let local = self.local_addr().ok_or(SendError::NotBound)?.ip();
-        match self.table.reaches(local, to) {
-            Some(false) => Err(SendError::Unreachable),
-            Some(true) | None => Ok(()),
-        }
-    }
-
-    /// Gives a new address a slot, if one is free.
-    #[cold]
-    fn add_destination(&self, to: IpAddr) -> Option<usize> {
-        let count = self.client.destination_count.load(Relaxed) as usize;
-        let settled = |&slot: &usize| self.daemon.outstanding_to(&self.client, slot) == 0;
-        let unused = (count < MAX_DESTINATIONS).then_some(count);
-        let slot = unused.or_else(|| (0..MAX_DESTINATIONS).find(settled));
-        slot.filter(|&slot| slot < SCAN_LIMIT || self.populate_slot(slot)).inspect(|&slot| {
-            self.client.destinations[slot].address.set(to);
-            self.client.destination_count.store(count.max(slot + 1) as u32, SeqCst);
-        })
-    }
-
-    /// Gives pages to the tables that a slot is in. On a full file system, touching a hole would
-    /// end the application with `SIGBUS`.
-    fn populate_slot(&self, slot: usize) -> bool {
-        let (client, daemon) = (&self.client, &self.daemon);
-        client.populate(client.range_of(&client.destinations[slot]))
-            && client.populate(client.range_of(&client.slot_hints))
-            && daemon.released_by_slot().get(slot).is_some_and(|word| daemon.populate(word))
     }
 
     /// Whether every message has been acknowledged or discarded.

@@ -180,6 +180,11 @@ impl ReadOnly<CongestionTable> {
     pub(crate) fn reaches(&self, local: IpAddr, remote: IpAddr) -> Option<bool> {
         routes::reaches(&self.0, local, remote)
     }
+
+    /// Whether the daemon has said that few connections are left.
+    pub(crate) fn is_near_connection_limit(&self) -> bool {
+        routes::is_near_connection_limit(&self.0)
+    }
 }
 
 /// A file that is mapped for reading. It shows what the file's writer stores.

@@ -27,6 +27,8 @@ const OPEN: u32 = 0;
 const UNPUBLISHED: u32 = 1;
 /// In `vet_routes`: the rules are in the table.
 const PUBLISHED: u32 = 2;
+/// In `vet_routes`, added to either of those two: few connections are left.
+const NEAR_LIMIT: u32 = 4;
 
 const SERVED: u128 = 1 << 8;
 const V4: u128 = 2 << 8;
@@ -46,8 +48,8 @@ pub struct Routes<'a> {
 
 impl<'a> Routes<'a> {
     /// The daemon sends from a `served` address to another, or to an `allowed` network. With none
-    /// served, it sends only within loopback. While it is `near_connection_limit`, clients that may
-    /// wait ask it about every new destination.
+    /// served, it sends only within loopback. While it is `near_connection_limit`, clients ask it
+    /// about every new destination.
     pub fn new(served: &'a [IpAddr], allowed: &'a [IpNet], near_connection_limit: bool) -> Self {
         Self { served, allowed, near_connection_limit }
     }
@@ -62,7 +64,8 @@ impl<'a> Routes<'a> {
         } else {
             UNPUBLISHED
         };
-        table.vet_routes.store(state, Release);
+        let near_limit = if self.near_connection_limit { NEAR_LIMIT } else { 0 };
+        table.vet_routes.store(state | near_limit, Release);
     }
 
     fn is_open(self) -> bool {
@@ -89,7 +92,7 @@ impl<'a> Routes<'a> {
         let Some(entries) = entries(table, count) else { return false };
         // Every new connection publishes again, and seldom changes the rules.
         let unchanged = table.route_rules.load(Relaxed) == count
-            && table.vet_routes.load(Relaxed) == PUBLISHED
+            && has_rules(table)
             && entries.iter().map(load).eq(self.rules());
         if unchanged {
             return true;
@@ -108,6 +111,15 @@ impl<'a> Routes<'a> {
         table.route_rules.store(count, Release);
         true
     }
+}
+
+fn has_rules(table: &CongestionTable) -> bool {
+    table.vet_routes.load(Acquire) & !NEAR_LIMIT == PUBLISHED
+}
+
+/// Client: whether the daemon has so few connections left that it should be asked for one.
+pub(super) fn is_near_connection_limit(table: &CongestionTable) -> bool {
+    table.vet_routes.load(Relaxed) & NEAR_LIMIT != 0
 }
 
 /// Where `count` rules go, unless congested addresses reach that far.
@@ -145,7 +157,7 @@ fn network([bits, kind]: Rule) -> Option<IpNet> {
 /// Client: whether the daemon would send from `local` to `remote`, if the table says. It neither
 /// waits nor allocates.
 pub(super) fn reaches(table: &CongestionTable, local: IpAddr, remote: IpAddr) -> Option<bool> {
-    if table.vet_routes.load(Acquire) != PUBLISHED {
+    if !has_rules(table) {
         return None;
     }
     let entries = entries(table, table.route_rules.load(Acquire))?;
@@ -228,6 +240,11 @@ mod tests {
         for near_connection_limit in [true, false] {
             Routes::new(&served, &everyone, near_connection_limit).publish(&table);
             assert_eq!(table.vet_routes.load(Relaxed) != 0, near_connection_limit);
+            assert_eq!(is_near_connection_limit(&table), near_connection_limit);
+            assert_eq!(
+                check(&table, "10.0.0.1", "10.0.0.2"),
+                near_connection_limit.then_some(true)
+            );
         }
     }
 

@@ -1,10 +1,15 @@
 //! The client's side of the shared memory, with the test in the daemon's place.
 
+mod expiry;
+mod notices;
 mod read_only;
+mod routes;
 mod tokens;
 
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::SeqCst;
 
 use rds_ipc::Endpoint;
 use rds_ipc::shm::{Access, ClientPage, CongestionTable, DaemonPage, Mapping, Page};
@@ -20,7 +25,32 @@ fn create<P: Page>() -> (File, Mapping<P>) {
 
 /// An endpoint with no daemon, and the page that the daemon would write.
 fn endpoint() -> (Endpoint, Mapping<DaemonPage>) {
-    let (file, daemon) = create::<DaemonPage>();
-    let files = [create::<ClientPage>().0, file, create::<CongestionTable>().0].map(OwnedFd::from);
-    (Endpoint::from_new_files(&files, None).unwrap(), daemon)
+    let Rig { endpoint, daemon, .. } = Rig::new(None);
+    (endpoint, daemon)
+}
+
+/// An endpoint, and the daemon's mappings of its files.
+struct Rig {
+    endpoint: Endpoint,
+    client: Mapping<ClientPage>,
+    daemon: Mapping<DaemonPage>,
+    table: Mapping<CongestionTable>,
+}
+
+impl Rig {
+    /// `control` stands for the daemon's socket.
+    fn new(control: Option<PathBuf>) -> Self {
+        let (client, daemon, table) = (create(), create(), create());
+        let files = [client.0, daemon.0, table.0].map(OwnedFd::from);
+        let endpoint = Endpoint::from_new_files(&files, control).unwrap();
+        Self { endpoint, client: client.1, daemon: daemon.1, table: table.1 }
+    }
+
+    /// The same, ready to send from 127.0.0.1.
+    fn bound(control: Option<PathBuf>) -> Self {
+        let rig = Self::new(control);
+        rig.daemon.bound.set(Some(([127, 0, 0, 1], 9).into()));
+        rig.daemon.send_buffer.store(1 << 20, SeqCst);
+        rig
+    }
 }

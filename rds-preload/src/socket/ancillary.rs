@@ -64,6 +64,11 @@ impl Writer {
         Self { buffer: Buffer { start, len }, used: 0, truncated: false }
     }
 
+    /// Whether a message with `len` bytes of data would fit whole.
+    pub fn has_room_for(&self, len: usize) -> bool {
+        HEADER_LEN + len <= self.buffer.len - self.used
+    }
+
     /// Adds as much of a message as fits, provided that its header does.
     pub fn put(&mut self, level: c_int, kind: c_int, data: &[u8]) -> Result<()> {
         let room = self.buffer.len - self.used;

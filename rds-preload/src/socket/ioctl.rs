@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use libc::c_int;
 use rds_client::RecvError;
-use rds_client::ipc::{Blocking, Received};
+use rds_client::ipc::{Blocking, Item};
 use rustix::io::Errno;
 
 use super::names;
@@ -45,11 +45,11 @@ fn set_tos(socket: Socket<'_>, asked: User<u8>) -> Result<()> {
 
 /// The size of the next message, as UDP gives it.
 fn next_len(socket: Socket<'_>) -> Result<c_int> {
-    let measure = |next: Received<'_>| match next {
-        Received::Message(message) => message.payload.len() as c_int,
+    let measure = |next: Item<'_>| match next {
+        Item::Message(message) => message.payload.len() as c_int,
         _ => 0,
     };
-    match socket.endpoint.receive(socket, Blocking::No, true, measure) {
+    match socket.endpoint.receive_item(socket, Blocking::No, true, measure) {
         Err(RecvError::Empty) => Ok(0),
         result => result.map_err(|error| Errno::from_raw_os_error(error.errno())),
     }

@@ -7,6 +7,7 @@ pub mod generic_options;
 mod info;
 pub mod ioctl;
 pub mod names;
+mod notices;
 pub mod open;
 mod rdma;
 pub mod rds_options;

@@ -2,10 +2,11 @@
 
 use std::net::Ipv4Addr;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
 
 use libc::{c_int, socklen_t};
-use rds_client::TransportKind;
 use rds_client::control::Request;
+use rds_client::{OptionError, TransportKind};
 use rustix::io::Errno;
 
 use super::generic_options::{self, SO_TIMESTAMP_NEW, SO_TIMESTAMP_OLD};
@@ -45,6 +46,8 @@ pub fn set(socket: Socket<'_>, option: c_int, value: Buffer) -> Result<()> {
         }
         SO_TIMESTAMP_OLD | SO_TIMESTAMP_NEW => generic_options::set(socket, option, value)?,
         RDSD_UNDELIVERED => page.report_undelivered.store(on()?.into(), SeqCst),
+        RDSD_EXPIRY => set_expiry(socket, value)?,
+        RDSD_PEER_NOTICES => socket.endpoint.set_peer_notices(on()?).map_err(option_errno)?,
         _ => return Err(Errno::NOPROTOOPT),
     }
     Ok(())
@@ -67,6 +70,8 @@ pub fn get(
         RDSD_UNDELIVERED => {
             (socket.endpoint.options().report_undelivered.load(Relaxed) != 0).into()
         }
+        RDSD_EXPIRY => socket.endpoint.expiry().map_or(0, |time| time.as_millis() as c_int),
+        RDSD_PEER_NOTICES => socket.endpoint.peer_notices().into(),
         _ => return Err(Errno::NOPROTOOPT),
     };
     if (room as usize) < size_of::<c_int>() {
@@ -74,6 +79,16 @@ pub fn get(
     }
     value.cast::<c_int>().write(number)?;
     len.write(size_of::<c_int>() as socklen_t).map(|()| 0)
+}
+
+fn option_errno(error: OptionError) -> Errno {
+    Errno::from_raw_os_error(error.errno())
+}
+
+fn set_expiry(socket: Socket<'_>, value: Buffer) -> Result<()> {
+    let millis = u64::try_from(int_value(value)?).map_err(|_| Errno::INVAL)?;
+    let expiry = (millis != 0).then(|| Duration::from_millis(millis));
+    socket.endpoint.set_expiry(expiry).map_err(option_errno)
 }
 
 fn cancel_sent_to(socket: Socket<'_>, value: Buffer) -> Result<()> {

@@ -1,14 +1,13 @@
 //! Every form of receiving.
 
 use std::mem::offset_of;
-use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant, SystemTime};
 
 use libc::{
     MSG_CMSG_CLOEXEC, MSG_CTRUNC, MSG_DONTWAIT, MSG_ERRQUEUE, MSG_OOB, MSG_PEEK, MSG_TRUNC,
     MSG_WAITFORONE, SOL_SOCKET, c_int, c_uint, socklen_t, timespec,
 };
-use rds_client::ipc::{Message, Received};
+use rds_client::ipc::{Item, Message};
 use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
@@ -16,11 +15,9 @@ use super::address::{self, Name};
 use super::ancillary::Writer;
 use super::generic_options::{SO_TIMESTAMP_NEW, SO_TIMESTAMP_OLD};
 use super::state::{Flag, Word};
-use super::{blocking, total_len, vector};
+use super::{blocking, notices, total_len, vector};
 use crate::Result;
-use crate::abi::{
-    MSG_CMSG_COMPAT, RDS_CMSG_CONG_UPDATE, RDS_CMSG_RXPATH_LATENCY, RDSD_UNDELIVERED, SOL_RDS,
-};
+use crate::abi::{MSG_CMSG_COMPAT, RDS_CMSG_RXPATH_LATENCY, SOL_RDS};
 use crate::registry::Socket;
 use crate::user::{self, Batched, Buffer, Header, User};
 
@@ -167,8 +164,8 @@ fn receive(
         flags,
         #[inline(always)]
         |received| {
-            let Received::Message(message) = received else {
-                return notify(socket, received, control).map(|()| Delivery::NOTHING);
+            let Item::Message(message) = received else {
+                return notices::write(socket, received, control).map(|()| Delivery::NOTHING);
             };
             let copied = scatter(message.payload, parts)?;
             if let Some(control) = control
@@ -192,9 +189,9 @@ fn receive(
 fn take<R>(
     socket: Socket<'_>,
     flags: c_int,
-    read: impl FnOnce(Received<'_>) -> Result<R>,
+    read: impl FnOnce(Item<'_>) -> Result<R>,
 ) -> Result<R> {
-    let taken = socket.endpoint.receive(socket, blocking(flags), flags & MSG_PEEK != 0, read);
+    let taken = socket.endpoint.receive_item(socket, blocking(flags), flags & MSG_PEEK != 0, read);
     taken.unwrap_or_else(|error| Err(socket.failure(error.errno())))
 }
 
@@ -202,7 +199,7 @@ fn take<R>(
 #[cold]
 fn check_buffers(socket: Socket<'_>, parts: &[Buffer], flags: c_int) -> Result<()> {
     take(socket, flags | MSG_PEEK, |received| match received {
-        Received::Message(message) => scatter(message.payload, parts).map(drop),
+        Item::Message(message) => scatter(message.payload, parts).map(drop),
         _ => Ok(()),
     })
 }
@@ -216,26 +213,6 @@ fn scatter(payload: &[u8], parts: &[Buffer]) -> Result<usize> {
         rest = later;
     }
     Ok(payload.len() - rest.len())
-}
-
-/// A notice is an empty message from nobody, with a control message.
-#[cold]
-fn notify(socket: Socket<'_>, notice: Received<'_>, control: Option<&mut Writer>) -> Result<()> {
-    let mut nowhere = Writer::new(User::NULL, 0);
-    let control = control.unwrap_or(&mut nowhere);
-    match notice {
-        Received::CongestionCleared(ports) => {
-            // In Linux even `MSG_PEEK` uses this one up.
-            socket.endpoint.options().congestion_cleared.fetch_and(!ports, SeqCst);
-            control.put(SOL_RDS, RDS_CMSG_CONG_UPDATE, ports.as_bytes())?;
-        }
-        Received::Undelivered(to) => {
-            let to = Name::Of(address::scoped(to, || socket.get(Word::LocalScope)));
-            to.encode(|raw| control.put(SOL_RDS, RDSD_UNDELIVERED, raw))?;
-        }
-        Received::Message(_) => {}
-    }
-    Ok(())
 }
 
 /// Adds the timestamp and the latency trace, if the program has asked for them.

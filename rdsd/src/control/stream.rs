@@ -3,8 +3,9 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rds_ipc::control::{self, Frame, FrameError, Refusal, RefusalCode, Reply, Request};
+use rds_ipc::control::{self, Frame, FrameError, Refusal, RefusalCode, Reply};
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 use tokio::io::Interest;
 use tokio::net::UnixStream;
 
@@ -40,7 +41,7 @@ impl Input {
     }
 }
 
-pub(super) fn parse_request(body: &[u8]) -> Result<Request, Refusal> {
+pub(super) fn parse_request<T: DeserializeOwned>(body: &[u8]) -> Result<T, Refusal> {
     serde_json::from_slice(body)
         .map_err(|error| RefusalCode::Invalid.because(format_args!("bad request: {error}")))
 }

@@ -125,6 +125,11 @@ impl Engine {
         closing::note_abandoned_send(&mut self.cx, bound);
     }
 
+    /// Counts messages that a plain-mode client cancelled before they had found room.
+    pub(crate) fn note_cancelled_sends(&mut self, count: u64) {
+        self.cx.counters.send_cancelled += count;
+    }
+
     /// Counts and logs a request that a limit has refused.
     pub fn note_refusal(&mut self, refusal: &Refusal) {
         drops::note_refusal(&mut self.cx, refusal);

@@ -11,12 +11,12 @@ use serde_json::{Value, json};
 
 use crate::support::{SIZES, address_of, bytes, drain, fill, receive, report};
 
-const WAIT: u8 = 2;
+pub const WAIT: u8 = 2;
 const TRY: u8 = 3;
 
-struct Plain(UnixStream);
+pub struct Plain(pub UnixStream);
 
-fn encode(address: SocketAddr) -> Vec<u8> {
+pub fn encode(address: SocketAddr) -> Vec<u8> {
     let IpAddr::V4(ip) = address.ip() else { panic!("these tests use IPv4") };
     [&ip.to_ipv6_mapped().octets()[..], &address.port().to_be_bytes()].concat()
 }
@@ -30,7 +30,7 @@ impl Plain {
     }
 
     /// Binds to a free port, with these further fields.
-    fn bind(daemon: &Daemon, mut request: Value) -> (Self, SocketAddr) {
+    pub fn bind(daemon: &Daemon, mut request: Value) -> (Self, SocketAddr) {
         let plain = Self::connect(daemon);
         (request["op"], request["bind"]) =
             (json!("plain"), json!(format!("{}:0", daemon.address())));
@@ -39,12 +39,20 @@ impl Plain {
         (plain, reply["address"].as_str().unwrap().parse().unwrap())
     }
 
-    fn write(&self, kind: u8, body: &[u8]) {
-        let frame = [&(body.len() as u32 + 2).to_le_bytes()[..], &[1, kind], body].concat();
-        (&self.0).write_all(&frame).unwrap();
+    pub fn frame(kind: u8, body: &[u8]) -> Vec<u8> {
+        [&(body.len() as u32 + 2).to_le_bytes()[..], &[1, kind], body].concat()
     }
 
-    fn send(&self, kind: u8, message: &[u8], to: SocketAddr) {
+    fn write(&self, kind: u8, body: &[u8]) {
+        (&self.0).write_all(&Self::frame(kind, body)).unwrap();
+    }
+
+    /// Writes a request, and leaves its reply unread.
+    pub fn request(&self, request: Value) {
+        self.write(1, request.to_string().as_bytes());
+    }
+
+    pub fn send(&self, kind: u8, message: &[u8], to: SocketAddr) {
         self.write(kind, &[&encode(to), message].concat());
     }
 
@@ -64,18 +72,18 @@ impl Plain {
     }
 
     #[track_caller]
-    fn reply(&self) -> Value {
+    pub fn reply(&self) -> Value {
         serde_json::from_slice(&self.read(1)).unwrap()
     }
 
     #[track_caller]
-    fn call(&self, request: Value) -> Value {
-        self.write(1, request.to_string().as_bytes());
+    pub fn call(&self, request: Value) -> Value {
+        self.request(request);
         self.reply()
     }
 
     #[track_caller]
-    fn expect_refusal(&self, code: &str) {
+    pub fn expect_refusal(&self, code: &str) {
         let reply = self.reply();
         assert_eq!((&reply["reply"], &reply["code"]), (&json!("refused"), &json!(code)), "{reply}");
     }

@@ -177,17 +177,6 @@ fn a_non_blocking_send_follows_changes_to_peers_allow() {
 }
 
 #[test]
-fn a_non_blocking_send_at_the_connection_limit_waits_in_the_queue() {
-    let (near, far) = (Daemon::builder().set("limits.connections", 1).start(), Daemon::start());
-    let (socket, reader) = (near.bind(0), far.bind(0));
-    socket.send_to(b"takes the only connection", (address(), 9)).unwrap();
-    socket.try_send_to(b"waited", address_of(&reader)).unwrap();
-    wait_until("the wait to be counted", || report(&near).counters["send_stalls"] > 0);
-    rds_tests::run(near.tool("rds-ctl").args(["set", "limits.connections=2"]));
-    assert_eq!(receive(&reader), b"waited");
-}
-
-#[test]
 fn connect_peek_truncation_and_gathering() {
     on_both_routes(|near, far| {
         near.connect(address_of(&far)).unwrap();

@@ -1,14 +1,20 @@
 //! Plain mode, for clients without shared memory. They exchange frames over the Unix socket, and
 //! the daemon works the socket's queues for them.
 
-use std::cell::OnceCell;
+mod backlog;
+mod command;
+
+use std::cell::{Cell, OnceCell};
 use std::io::{self, IoSlice};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
-use rds_ipc::control::{Frame, MAX_REQUEST, Refusal, RefusalCode, Reply, Request};
-use rds_ipc::{AsyncEndpoint, Blocking, Endpoint, Received, SendError};
+use backlog::{Backlog, Step};
+use command::Command;
+use rds_ipc::control::{ExtendedReply, Frame, Refusal, RefusalCode, Reply, Request};
+use rds_ipc::{AsyncEndpoint, Blocking, Endpoint, Item, SendError};
 use tokio::io::Interest;
 use tokio::sync::Mutex;
 
@@ -17,12 +23,17 @@ use crate::engine::{Credentials, Handle, SocketNumber};
 
 /// Messages are coalesced into writes of about this size.
 const WRITE_SIZE: usize = 64 << 10;
+/// How long a frame waits before those behind it are read ahead. That copies them, which a stream
+/// that only waits for its acknowledgements should not pay for.
+const READ_AHEAD_DELAY: Duration = Duration::from_millis(50);
 
 pub(super) struct Session {
     socket: AsyncEndpoint,
     number: SocketNumber,
     address: SocketAddr,
     engine: Handle,
+    /// The address of the last message, whose route need not be checked again.
+    checked_peer: Cell<Option<IpAddr>>,
     /// Keeps replies from cutting into a message.
     writing: Mutex<()>,
     /// When the client was found to have hung up.
@@ -56,6 +67,7 @@ impl Session {
             number,
             address,
             engine: engine.clone(),
+            checked_peer: Cell::new(None),
             writing: Mutex::new(()),
             hung_up_at: OnceCell::new(),
         })
@@ -69,7 +81,7 @@ impl Session {
             std::future::pending().await
         };
         tokio::select! {
-            end = self.handle_frames(&stream, input) => end,
+            () = self.handle_frames(&stream, input) => Ok(()),
             never = forwarding => never,
         }
     }
@@ -80,32 +92,82 @@ impl Session {
         let _ = stream.reply(reply, &[]).await;
     }
 
-    async fn handle_frames(&self, stream: &Stream, mut input: Input) -> io::Result<()> {
-        let mut last_peer = None;
+    /// Takes the client's frames in order, until they end.
+    async fn handle_frames(&self, stream: &Stream, mut input: Input) {
+        let mut backlog = Backlog::default();
         loop {
-            let reply = match input.next(MAX_REQUEST) {
-                Ok(Some(Frame::Datagram { peer, wait, payload })) => {
-                    let route_checked = last_peer.replace(peer.ip()) == Some(peer.ip());
-                    let Err(refusal) = self.send(stream, peer, route_checked, wait, payload).await
-                    else {
-                        continue;
-                    };
-                    last_peer = None;
-                    Reply::Refused(refusal)
-                }
-                Ok(Some(Frame::Json(body))) => {
-                    self.answer(stream, body).await.map_or_else(Reply::Refused, |()| Reply::Done)
-                }
-                Ok(None) => match stream.fill(&mut input).await? {
-                    true => continue,
-                    false => return Ok(()),
-                },
-                Err(error) => {
-                    self.reply(stream, &refuse_frame(error)).await;
-                    return Ok(());
+            let Some(step) = backlog.pop().or_else(|| Step::next(&mut input)) else {
+                backlog.read_more(stream, &mut input).await;
+                continue;
+            };
+            let is_last = matches!(step, Step::End(_));
+            // In a block, so that a step that does not wait reads no clock.
+            let delay = async { tokio::time::sleep(READ_AHEAD_DELAY).await };
+            let finished = tokio::select! {
+                biased;
+                reply = self.perform(stream, &step) => Some(reply),
+                () = delay => None,
+            };
+            let reply = match finished {
+                Some(reply) => reply,
+                None => {
+                    let step = step.into_owned();
+                    self.perform_or_cancel(stream, &step, &mut input, &mut backlog).await
                 }
             };
-            self.reply(stream, &reply).await;
+            if let Some(reply) = reply {
+                self.reply(stream, &reply).await;
+            }
+            if is_last {
+                return;
+            }
+        }
+    }
+
+    /// Returns what to tell the client. If the future is dropped, the step has not been done.
+    async fn perform(&self, stream: &Stream, step: &Step<'_>) -> Option<Reply> {
+        match step {
+            Step::Send { to, wait, payload } => {
+                let refusal = self.send(stream, *to, *wait, payload).await.err()?;
+                self.checked_peer.set(None);
+                Some(Reply::Refused(refusal))
+            }
+            Step::Answer(body) => Some(reply_for(self.answer(stream, body).await)),
+            Step::Reply(reply) => Some(reply.clone()),
+            Step::End(error) => error.map(refuse_frame),
+        }
+    }
+
+    /// As `perform`, for a step that waits. Meanwhile each `cancel` behind it is carried out, on
+    /// the messages that the socket has queued and on those that have yet to get that far.
+    async fn perform_or_cancel(
+        &self,
+        stream: &Stream,
+        step: &Step<'_>,
+        input: &mut Input,
+        backlog: &mut Backlog,
+    ) -> Option<Reply> {
+        loop {
+            let cancel = tokio::select! {
+                biased;
+                reply = self.perform(stream, step) => return reply,
+                cancel = backlog.read_to_cancel(stream, input) => cancel,
+            };
+            let discarded = backlog.discard(cancel) + usize::from(cancel.covers(step));
+            let reply = reply_for(self.engine.with(|engine| {
+                engine.note_cancelled_sends(discarded as u64);
+                engine.cancel(self.number, cancel.to)
+            }));
+            if step.is_request() || backlog.has_request() {
+                backlog.push(Step::Reply(reply));
+            } else {
+                self.reply(stream, &reply).await;
+            }
+            if cancel.covers(step) {
+                return None;
+            }
+            // Cancels that are already buffered must not keep the engine from its turn.
+            tokio::task::yield_now().await;
         }
     }
 
@@ -113,11 +175,10 @@ impl Session {
         &self,
         stream: &Stream,
         to: SocketAddr,
-        route_checked: bool,
         wait: bool,
         payload: &[u8],
     ) -> Result<(), Refusal> {
-        if !route_checked {
+        if self.checked_peer.replace(Some(to.ip())) != Some(to.ip()) {
             self.engine.with(|engine| engine.check_route(self.number, to.ip()))?;
         }
         let sent = if wait {
@@ -151,27 +212,29 @@ impl Session {
 
     async fn answer(&self, stream: &Stream, body: &[u8]) -> Result<(), Refusal> {
         match parse_request(body)? {
-            Request::Flush => tokio::select! {
+            Command::Flush => tokio::select! {
                 flushed = self.socket.flush() => flushed.map_err(|error| refusal(error, self.address)),
                 () = hangup(stream) => Ok(()),
             },
-            Request::Cancel { to } => self.engine.with(|engine| engine.cancel(self.number, to)),
-            Request::SetBuffers { send, receive } => {
+            Command::Cancel { to } => self.engine.with(|engine| engine.cancel(self.number, to)),
+            Command::SetBuffers { send, receive } => {
                 self.engine.with(|engine| engine.set_buffers(self.number, send, receive))
             }
-            _ => Err(RefusalCode::Invalid
-                .because("plain mode takes only `flush`, `cancel` and `set_buffers`")),
+            Command::SetOptions(options) => options.apply(self.socket.endpoint()),
+            Command::Other => Err(RefusalCode::Invalid.because(
+                "plain mode takes only `flush`, `cancel`, `set_buffers` and `set_options`",
+            )),
         }
     }
 
     async fn forward_received(&self, stream: &Stream) -> io::Result<()> {
         let mut bytes = Vec::new();
         loop {
-            self.socket.receive(false, |item| encode(item, &mut bytes)).await?;
+            self.socket.receive_item(false, |item| encode(item, &mut bytes)).await?;
             let (endpoint, fd) = (self.socket.endpoint(), self.socket.as_fd());
             while bytes.len() < WRITE_SIZE
                 && endpoint
-                    .receive(fd, Blocking::No, false, |item| encode(item, &mut bytes))
+                    .receive_item(fd, Blocking::No, false, |item| encode(item, &mut bytes))
                     .is_ok()
             {}
             let _writing = self.writing.lock().await;
@@ -186,18 +249,22 @@ impl Session {
 async fn hangup(stream: &Stream) {
     while stream.socket.ready(Interest::WRITABLE).await.is_ok_and(|ready| !ready.is_write_closed())
     {
-        tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+        tokio::time::sleep(Duration::from_millis(200)).await;
     }
 }
 
-fn encode(item: Received<'_>, out: &mut Vec<u8>) {
+fn reply_for(outcome: Result<(), Refusal>) -> Reply {
+    outcome.map_or_else(Reply::Refused, |()| Reply::Done)
+}
+
+fn encode(item: Item<'_>, out: &mut Vec<u8>) {
     match item {
-        Received::Message(message) => {
+        Item::Message(message) => {
             Frame::Datagram { peer: message.source(), wait: true, payload: message.payload }
                 .encode(out)
         }
-        Received::Undelivered(to) => Frame::encode_json(&Reply::Undelivered { to }, out),
-        Received::CongestionCleared(_) => {}
+        Item::Notice(notice) => Frame::encode_json(&ExtendedReply::from(notice), out),
+        _ => {}
     }
 }
 
