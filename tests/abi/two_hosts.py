@@ -3,17 +3,20 @@
 
     two_hosts.py CASE NEAR_SOCKET NEAR_ADDRESS FAR_SOCKET FAR_ADDRESS
 
-A case has the far daemon killed or launched by printing that word and reading a line.
+A case has the far daemon killed, launched, frozen or wiped of its state by printing the verb and
+reading a line.
 """
 
 from __future__ import annotations
 
+import fcntl
 import os
 import select
 import signal
 import socket
 import struct
 import sys
+import termios
 import time
 from collections.abc import Callable
 from select import POLLIN, POLLOUT
@@ -23,6 +26,9 @@ import abi_probe as probe
 from abi_probe import RDS_CANCEL_SENT_TO, SOL_RDS, Address, Background, Cmsg, Sock, must, timeval
 
 RDS_CONN_RESET, ORACLE_SO_RDS_TRANSPORT, RDSD_UNDELIVERED = 8, 9, 0x52440001
+RDSD_EXPIRY, RDSD_EXPIRED, RDSD_EXPIRED_IN_DOUBT = 0x52440002, 1, 2
+RDSD_PEER_NOTICES, RDSD_PEER_DOWN, RDSD_PEER_UP, RDSD_PEER_LOST_STATE = 0x52440003, 1, 2, 3
+RDS_INFO_RETRANS_MESSAGES = 10004
 RDS_INFO_CONNECTIONS, RDS_INFO_SEND_MESSAGES, RDS_INFO_TCP_SOCKETS = 10001, 10003, 10007
 TIMEOUT_MS = 60_000
 
@@ -170,6 +176,80 @@ def undelivered_is_reported() -> None:
         [0, b"", [Cmsg(SOL_RDS, RDSD_UNDELIVERED, nobody.pack())]],
     )
     expect(tx.recv(flags=MSG_DONTWAIT), "EAGAIN")
+
+
+def notice(sock: Sock, control: int = 128) -> list[Cmsg]:
+    """Waits for a notice, which is an empty message from nobody, and gives its control messages."""
+    expect(sock.poll(POLLIN, TIMEOUT_MS), "IN")
+    got = sock.recvmsg(8, flags=MSG_DONTWAIT, control=control)
+    expect([got.result, got.name, got.flags], [0, b"", 0])
+    return got.cmsgs
+
+
+def expired(to: Address, cause: int) -> list[Cmsg]:
+    where = Cmsg(SOL_RDS, RDSD_UNDELIVERED, to.pack())
+    return [where, Cmsg(SOL_RDS, RDSD_EXPIRY, struct.pack("i", cause))]
+
+
+@case
+def expiry_is_reported_with_its_cause() -> None:
+    tx, rx = near(), far()
+    far_daemon("kill")
+    expect(tx.get(SOL_RDS, RDSD_EXPIRY), 0)
+    must(tx.set(SOL_RDS, RDSD_EXPIRY, 50))
+    expect([tx.set(SOL_RDS, RDSD_EXPIRY, bad) for bad in (-1, b"\1")], ["EINVAL"] * 2)
+    expect(tx.get(SOL_RDS, RDSD_EXPIRY), 50)
+    must(tx.set(SOL_RDS, RDSD_UNDELIVERED, 1))
+    both = expired(rx.address, RDSD_EXPIRED)
+    first = len(both[0].pack())
+    exact = first + socket.CMSG_LEN(4)
+    for room, wanted in [(128, both), (exact, both), (exact - 1, both[:1]), (first, both[:1])]:
+        must(tx.sendto(b"stale", rx.address))
+        expect(notice(tx, room), wanted)
+    must(tx.set(SOL_RDS, RDSD_EXPIRY, 0))
+    must(tx.sendto(b"fresh", rx.address))
+    far_daemon("launch")
+    expect([rx.recv(), tx.recv(flags=MSG_DONTWAIT)], [b"fresh", "EAGAIN"])
+
+
+@case
+def expiry_after_a_drop_is_in_doubt() -> None:
+    def unacknowledged() -> list[tuple[int]]:
+        return tx.rows(RDS_INFO_RETRANS_MESSAGES, "=8xI14x")
+
+    tx, rx = near(), far()
+    must(tx.sendto(b"hi", rx.address))
+    expect(rx.recv(), b"hi")
+    far_daemon("freeze")
+    must(tx.set(SOL_RDS, RDSD_UNDELIVERED, 1))
+    must(tx.set(SOL_RDS, RDSD_EXPIRY, 4000))
+    must(tx.sendto(b"written", rx.address))
+    eventually(lambda: (len(b"written"),) in unacknowledged())
+    far_daemon("kill")
+    expect(notice(tx), expired(rx.address, RDSD_EXPIRED_IN_DOUBT))
+
+
+@case
+def peer_changes_are_reported() -> None:
+    def told(change: int) -> list[Cmsg]:
+        return [Cmsg(SOL_RDS, RDSD_PEER_NOTICES, struct.pack("i", change) + Address(FAR, 0).pack())]
+
+    tx, rx = near(), far()
+    must(tx.sendto(b"hi", rx.address))
+    expect(rx.recv(), b"hi")
+    must(rx.sendto(b"hi", tx.address))
+    expect(tx.recv(), b"hi")
+    expect(tx.get(SOL_RDS, RDSD_PEER_NOTICES), 0)
+    must(tx.set(SOL_RDS, RDSD_PEER_NOTICES, 1))
+    expect(tx.get(SOL_RDS, RDSD_PEER_NOTICES), 1)
+    far_daemon("kill")
+    expect(tx.poll(POLLIN, TIMEOUT_MS), "IN")
+    # Asking for its size must not use the notice up.
+    expect(fcntl.ioctl(tx.fd, termios.FIONREAD, b"...."), bytes(4))
+    expect(notice(tx), told(RDSD_PEER_DOWN))
+    far_daemon("wipe")
+    far_daemon("launch")
+    expect(sorted([notice(tx), notice(tx)]), [told(RDSD_PEER_UP), told(RDSD_PEER_LOST_STATE)])
 
 
 @case

@@ -4,6 +4,7 @@ mod clients;
 mod config;
 mod fabric;
 mod names;
+mod new_clients;
 mod peers;
 mod state;
 mod support;

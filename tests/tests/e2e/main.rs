@@ -3,13 +3,17 @@
 mod allocations;
 mod bonding;
 mod captures;
+mod connection_limit;
 mod delivery;
 mod events;
 mod examples;
+mod expiry;
 mod hardening;
 mod install;
 mod live_changes;
 mod metrics;
+mod peer_notices;
+mod plain_cancel;
 mod plain_mode;
 mod preload;
 mod socket_api;

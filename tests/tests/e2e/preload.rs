@@ -9,7 +9,7 @@ use rds_tests::probe::{self, PYTHON};
 use rds_tests::{Daemon, Netns, Process, c_program, run, skip, source, wait_for};
 
 use crate::socket_api::{StoppedDaemon, narrowed_pair};
-use crate::support::{address_of, receive};
+use crate::support::{address_of, freeze, receive, wipe};
 
 /// A host of its own, whose daemon serves all of loopback as it does by default.
 fn loopback_host() -> Option<(Netns, Daemon)> {
@@ -66,6 +66,8 @@ fn between_two_hosts(case: &str) {
         match action.unwrap().as_str() {
             "kill" => far.kill(),
             "launch" => far.launch(),
+            "freeze" => freeze(&mut far),
+            "wipe" => wipe(&far),
             other => panic!("the script asked for {other:?}"),
         }
         writeln!(script.stdin.as_ref().unwrap()).unwrap();
@@ -90,6 +92,9 @@ two_host_cases!(
     send_then_exit,
     congestion_crosses_hosts,
     undelivered_is_reported,
+    expiry_is_reported_with_its_cause,
+    expiry_after_a_drop_is_in_doubt,
+    peer_changes_are_reported,
     queries_and_oracles_reset,
     sockets_outlive_their_daemon,
 );

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::{fs, io};
 
 use rds_client::control::Report;
-use rds_client::{MAX_MESSAGE, RdsSocket, SendError};
+use rds_client::{Arrival, MAX_MESSAGE, Notice, RdsSocket, SendError};
 use rds_tests::{Daemon, Signal, wait_for, wait_until};
 
 /// Both sides of the sizes at which a record, page, write or ring changes.
@@ -42,6 +42,26 @@ pub fn address_of(socket: &RdsSocket) -> SocketAddr {
 #[track_caller]
 pub fn receive(socket: &RdsSocket) -> Vec<u8> {
     socket.recv_with(|message, _| message.to_vec()).unwrap()
+}
+
+#[track_caller]
+pub fn notice(socket: &RdsSocket) -> Notice {
+    match socket.recv_any(&mut []).unwrap() {
+        Arrival::Notice(notice) => notice,
+        other => panic!("{other:?} is not a notice"),
+    }
+}
+
+/// Asserts that neither a message nor a notice is waiting.
+#[track_caller]
+pub fn expect_nothing(socket: &RdsSocket) {
+    let got = socket.try_recv_any(&mut []).map_err(|error| error.kind());
+    assert_eq!(got, Err(io::ErrorKind::WouldBlock));
+}
+
+/// Removes the state folder of a daemon that is not running.
+pub fn wipe(daemon: &Daemon) {
+    fs::remove_dir_all(rds_client::ipc::path::state_folder(&daemon.socket())).unwrap();
 }
 
 #[track_caller]

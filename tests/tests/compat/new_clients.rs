@@ -1,0 +1,40 @@
+//! This checkout's clients on the release's daemon.
+
+use std::io::ErrorKind;
+use std::time::Duration;
+
+use rds_tests::Build::Released;
+use rds_tests::probe::PYTHON;
+use rds_tests::{Daemon, run};
+
+#[test]
+fn new_options_are_refused_and_the_socket_goes_on() {
+    let daemon = Daemon::builder().build(Released).start();
+    let socket = daemon.bind(0);
+    for refused in [socket.set_expiry(Some(Duration::from_secs(1))), socket.set_peer_notices(true)]
+    {
+        assert_eq!(refused.unwrap_err().kind(), ErrorKind::Unsupported);
+    }
+    socket.send_to(b"hello", socket.local_addr().unwrap()).unwrap();
+    assert_eq!(socket.recv(&mut [0; 8]).unwrap(), 5);
+
+    let script = "
+import errno, socket
+for option in 0x52440002, 0x52440003:
+    try: socket.socket(socket.AF_RDS, socket.SOCK_SEQPACKET).setsockopt(276, option, 1)
+    except OSError as error: print(errno.errorcode[error.errno])
+";
+    assert_eq!(run(daemon.preloaded(PYTHON).args(["-c", script])), "ENOPROTOOPT\n".repeat(2));
+}
+
+#[test]
+fn rds_info_shows_the_details_at_their_defaults() {
+    let daemon = Daemon::builder().build(Released).start();
+    let socket = daemon.bind(0);
+    socket.send_to(b"hello", socket.local_addr().unwrap()).unwrap();
+    socket.flush().unwrap();
+    let connection = daemon.wait_for_state(daemon.address(), "up");
+    assert_eq!(connection["sent_messages"], 1);
+    assert_eq!(connection["grants"], false);
+    assert_eq!(connection["waiting_bytes"], 0);
+}
