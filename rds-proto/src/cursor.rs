@@ -239,21 +239,35 @@ impl SendCursor {
         in_flight: usize,
         control: &[u8],
     ) -> Flight {
-        let before = |at: u32| log.view(at).filter(|_| at != self.position);
-        let sent = || {
-            std::iter::successors(before(log.oldest()), |segment| before(segment.next))
-                .filter(|segment| segment.goes_to(connection))
-        };
-        let total = sent().map(|segment| segment.frames.len()).sum::<usize>() + self.offset;
-        let mut arrived = total.saturating_sub(in_flight);
-        let whole = sent().take_while(|segment| {
-            arrived.checked_sub(segment.frames.len()).inspect(|&left| arrived = left).is_some()
-        });
+        let whole = self.delivered(connection, log, log.oldest(), in_flight);
+        let whole = whole.filter(|segment| segment.goes_to(connection));
         Flight {
             through: whole.last().map_or(0, |segment| segment.last),
             bytes: written.saturating_sub(in_flight as u64),
             all: in_flight == 0 && control.is_empty(),
         }
+    }
+
+    /// The segments from a position on that the transport has delivered in full, if the link has this
+    /// many bytes `in_flight`. Those that were not written are among them.
+    pub fn delivered<'a>(
+        self,
+        connection: &'a Connection,
+        log: &'a impl SendLog,
+        from: u32,
+        in_flight: usize,
+    ) -> impl Iterator<Item = SegmentView<'a>> {
+        let before = move |at: u32| log.view(at).filter(|_| at != self.position);
+        let passed =
+            move || std::iter::successors(before(from), move |segment| before(segment.next));
+        let size = |segment: &SegmentView<'_>| {
+            if segment.goes_to(connection) { segment.frames.len() } else { 0 }
+        };
+        let total = passed().map(|segment| size(&segment)).sum::<usize>() + self.offset;
+        let mut arrived = total.saturating_sub(in_flight);
+        passed().take_while(move |segment| {
+            arrived.checked_sub(size(segment)).inspect(|&left| arrived = left).is_some()
+        })
     }
 
     #[inline]

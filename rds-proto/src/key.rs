@@ -13,7 +13,7 @@ pub struct ConnKey {
     pub local: IpAddr,
     /// The peer's address.
     pub remote: IpAddr,
-    /// The type of service, or lane. Always 0 over TCP.
+    /// The type of service, or lane. Over TCP it is 0 unless the peer takes lanes.
     pub tos: u8,
 }
 
@@ -71,7 +71,8 @@ impl TransportKind {
         matches!(self, Self::Ib | Self::Iwarp)
     }
 
-    /// Whether each type of service has a connection of its own. Otherwise all share lane 0.
+    /// Whether each type of service has a connection of its own, whatever the peer is. Over TCP
+    /// that depends on the peer's greeting.
     pub fn has_lanes(self) -> bool {
         self.is_rdma()
     }

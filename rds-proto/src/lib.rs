@@ -2,7 +2,8 @@
 //!
 //! [`wire`] has the formats, [`transport`] the interface that carries them, and [`connection`] the
 //! state machine that makes them reliable. [`cursor`], [`congestion`] and [`ports`] have the rules
-//! for what the driver stores: its log, the congestion maps and the ports.
+//! for what the driver stores: its log, the congestion maps and the ports. [`grants`] is the flow
+//! control between two rdsd.
 
 #![forbid(unsafe_code)]
 
@@ -10,6 +11,7 @@ pub mod cm;
 pub mod congestion;
 pub mod connection;
 pub mod cursor;
+pub mod grants;
 mod key;
 pub mod ports;
 mod reason;

@@ -185,6 +185,9 @@ pub trait Transport {
         None
     }
 
+    /// Marks the packets of an accepted link with its lane, where that was not known before.
+    fn set_tos(&mut self, _link: LinkId, _tos: u8) {}
+
     /// Tells the peer that nothing more will be written, and goes on reading.
     fn half_close(&mut self, _link: LinkId) {}
 

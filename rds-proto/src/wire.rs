@@ -1,6 +1,7 @@
 //! The 48-byte header and its extensions, as `docs/wire.md` describes them.
 
 use std::fmt;
+use std::ops::Range;
 
 use zerocopy::byteorder::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
@@ -196,25 +197,82 @@ const PATHS: u8 = 5;
 const GENERATION: u8 = 6;
 const CAPABILITIES: u8 = 7;
 const RDSD: u8 = 0x52;
-/// The first byte of rdsd's extension. Three zero bytes after it are for later features.
+pub(crate) const GRANT: u8 = 0x53;
+pub(crate) const IDLE_INTERVAL: u8 = 0x54;
+/// The first byte of rdsd's extension. An [`Offer`] follows it.
 const RDSD_VERSION: u8 = 1;
+
+/// The type and place of each extension, up to the end, an unknown type or a truncated body.
+fn walk(space: [u8; 16]) -> impl Iterator<Item = (u8, Range<usize>)> {
+    let mut at = 0;
+    std::iter::from_fn(move || {
+        let kind = *space.get(at)?;
+        let size = match kind {
+            1 | 2 | GENERATION | CAPABILITIES | IDLE_INTERVAL => 4,
+            3 => 8,
+            PATHS => 2,
+            GRANT => 11,
+            RDSD => 12,
+            _ => return None,
+        };
+        let body = at + 1..at + 1 + size;
+        at = body.end;
+        (body.end <= space.len()).then_some((kind, body))
+    })
+}
+
+impl Header {
+    /// The body of its extension of this type.
+    pub(crate) fn extension(&self, kind: u8) -> Option<&[u8]> {
+        let (_, body) = walk(self.extensions).find(|(found, _)| *found == kind)?;
+        Some(&self.extensions[body])
+    }
+
+    /// Makes this its only extension.
+    pub(crate) fn set_extension(&mut self, kind: u8, body: &[u8]) {
+        self.extensions = [0; 16];
+        self.extensions[0] = kind;
+        self.extensions[1..=body.len()].copy_from_slice(body);
+    }
+}
+
+/// What an rdsd's greeting says besides its [`Identity`]. The first release offers nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Offer {
+    /// It gives and takes [grants](crate::grants).
+    pub grants: bool,
+    /// It takes a TCP link for each lane.
+    pub lanes: bool,
+    /// The lane that this TCP link is for. Zero on RDMA, whose handshake has named it.
+    pub lane: u8,
+}
+
+impl Offer {
+    /// What a frame offers, if it is an rdsd's greeting.
+    pub fn read(header: &Header) -> Option<Self> {
+        let is_probe = header.source == PROBE_PORT && header.destination == PING_PORT;
+        let body = header.extension(RDSD).filter(|body| is_probe && body[0] >= RDSD_VERSION)?;
+        Some(Self { grants: body[1] & 1 != 0, lanes: body[1] & 2 != 0, lane: body[2] })
+    }
+
+    /// Adds it to a greeting that has its identity.
+    pub(crate) fn write(self, greeting: &mut Header) {
+        if let Some((_, body)) = walk(greeting.extensions).find(|(kind, _)| *kind == RDSD) {
+            let body = &mut greeting.extensions[body];
+            (body[1], body[2]) = (u8::from(self.grants) | u8::from(self.lanes) << 1, self.lane);
+        }
+    }
+}
 
 impl Extensions {
     /// Reads up to the end, an unknown type or a truncated body.
     pub fn parse(space: &[u8; 16]) -> Self {
         let mut found = Self::default();
-        let mut rest = &space[..];
-        while let [kind, tail @ ..] = rest {
-            let size = match *kind {
-                1 | 2 | GENERATION | CAPABILITIES => 4,
-                3 => 8,
-                PATHS => 2,
-                RDSD => 12,
-                _ => break,
-            };
-            let Some((body, after)) = tail.split_at_checked(size) else { break };
+        for (kind, body) in walk(*space) {
+            let body = &space[body];
             let word = |at: usize| body[at..at + 4].iter().fold(0, |n, &b| n << 8 | u32::from(b));
-            match *kind {
+            match kind {
                 PATHS => found.paths = Some(u16::from_be_bytes([body[0], body[1]])),
                 GENERATION => found.generation = Some(word(0)),
                 CAPABILITIES => found.capabilities = Some(word(0)),
@@ -223,7 +281,6 @@ impl Extensions {
                 }
                 _ => {}
             }
-            rest = after;
         }
         found
     }

@@ -27,6 +27,10 @@ counters! {
     send_acknowledged,
     /// Messages written again after a drop.
     send_retransmitted,
+    /// Messages that waited in a backlog for room at their port.
+    send_backlogged,
+    /// Messages whose deadline passed before they could be written.
+    send_expired,
     /// Messages that their sender cancelled.
     send_cancelled,
     /// Messages of closed sockets that were still queued when the linger time ran out.
@@ -51,9 +55,12 @@ counters! {
     recv_drop_no_sock,
     /// Messages that a socket had not read when it closed.
     recv_drop_unread,
-    /// Messages from a kernel's dying link, and answers, for which there was no state space.
+    /// Messages from a kernel's dying link, answers and notices, for which there was no room.
     recv_drop_no_room,
-    /// Times that a connection was paused because a port was filled to its hard cap.
+    /// Times that a request for room at a local port had to wait.
+    recv_grant_waits,
+    /// Times that a connection was paused: a peer that takes no grants had filled a port to its
+    /// hard cap, or the state folder was full.
     recv_pauses,
     /// Times that a local port became congested.
     cong_ports_marked,
@@ -67,6 +74,8 @@ counters! {
     conn_reset,
     /// Attempts that failed.
     conn_attempts_failed,
+    /// Connections that were forgotten, as nothing needed them.
+    conn_forgotten,
     /// Incoming links turned away by `peers.allow` or a limit.
     conn_refused,
     /// Reads from links that returned bytes.

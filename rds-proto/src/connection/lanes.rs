@@ -1,15 +1,67 @@
-//! The base lane: on RDMA, lane 0 speaks for the path that all lanes to a peer share.
+//! Lanes: one connection for each ToS. Lane 0, the base lane, speaks for the path that they share.
+//!
+//! On RDMA the handshake names a link's lane. On TCP only its greeting does, so every incoming link
+//! starts as lane 0's, and may be greeted as such. Once its first frame has named another lane, the
+//! driver moves it to that lane's connection, which greets it again.
 
-use super::{Action, Connection, Peer, State};
+use super::{Action, Connection, Link, Peer, State, Verdict};
 use crate::transport::LinkId;
+use crate::wire::{Header, Offer};
 use crate::{DropReason, Time};
 
 impl Connection {
+    /// Asked of lane 0 over TCP: whether its peer takes other lanes, going by its last greeting.
+    /// `None` if that is not known.
+    pub fn takes_lanes(&self) -> Option<bool> {
+        let greeted = self.connected_at.is_some() || self.durable.peer == Peer::Kernel;
+        greeted.then_some(self.offer.lanes)
+    }
+
+    /// Tells a lane over TCP whether lane 0 is up with a peer that takes lanes. It dials only then,
+    /// as any other peer would take its link for a new lane 0.
+    pub fn set_base_lane_ready(&mut self, ready: bool, now: Time) {
+        let was_waiting = std::mem::replace(&mut self.awaits_base_lane, !ready);
+        if was_waiting && ready && self.wanted && !self.dormant && self.session.is_none() {
+            self.backoff = 0;
+            self.dial(now);
+        }
+    }
+
+    /// Asked of lane 0, about an incoming link's first frame: the other lane that it is for.
+    pub fn other_lane(&self, first_frame: &Header) -> Option<u8> {
+        let lane = Offer::read(first_frame).filter(|offer| offer.lanes)?.lane;
+        (lane != 0 && self.may_meet_tcp_kernel()).then_some(lane)
+    }
+
+    /// Lets go of a link that is for an [other lane](Self::other_lane), without closing it.
+    pub fn hand_over(&mut self, id: LinkId, now: Time) {
+        self.handle_finished(id, now);
+    }
+
+    pub(super) fn lane_in_greeting(&self) -> u8 {
+        if self.is_tcp_lane() { self.key.tos } else { 0 }
+    }
+
+    /// Deals with a first frame that is not for this lane.
+    pub(super) fn check_lane(&mut self, link: Link, first: &Header, now: Time) -> Option<Verdict> {
+        let offer = Offer::read(first).filter(|offer| offer.lanes);
+        match offer.map_or(0, |offer| offer.lane) {
+            lane if lane == self.lane_in_greeting() => None,
+            0 if offer.is_some() && link.dialled => Some(Verdict::Done),
+            _ => {
+                let detail =
+                    format!("expected a greeting for lane {}, got {first:?}", self.key.tos);
+                self.handle_link_failed(link.id, DropReason::PeerRefused.with(detail), now);
+                Some(Verdict::Abandon)
+            }
+        }
+    }
+
     /// Lane 0 to the same peer has dropped, so this lane may be broken too.
     pub fn handle_base_lane_drop(&mut self, cause: DropReason, now: Time) {
         if let Some(session) = &mut self.session {
             session.owe_ping = true;
-        } else if self.state() == State::Connecting {
+        } else if self.state() == State::Connecting && !self.is_tcp_lane() {
             self.reset(DropReason::ZeroLaneDown.with(format_args!("lane 0 had {cause}")), now);
         }
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::timers::Timer;
-use super::{Action, Connection, Link, Peer, PingAck, Role, Session};
+use super::{Action, Connection, Idleness, Link, PausedLink, Peer, PingAck, Role, Session};
 use crate::transport::{Greeting, LinkId};
 use crate::{DropReason, Failure, Time, TransportKind};
 
@@ -22,11 +22,12 @@ const SILENT_KERNEL: Duration = Duration::from_millis(500);
 const MAX_LINKS: usize = 24;
 
 impl Connection {
-    /// There are messages to send, now or from before a restart. From here on it redials for ever.
+    /// There are messages to send, now or from before a restart. From here on it redials, until
+    /// [`let_rest`](Self::let_rest).
     #[inline]
     pub fn want(&mut self, now: Time) {
-        if !self.wanted {
-            self.wanted = true;
+        if !self.redials() {
+            (self.wanted, self.dormant, self.backoff) = (true, false, 0);
             if self.transport == TransportKind::Loop {
                 self.history.recover(now);
                 self.connected_at = Some(now);
@@ -34,6 +35,20 @@ impl Connection {
                 self.dial(now);
             }
         }
+    }
+
+    /// Nothing needs this connection, which is down. It stops redialling until it is
+    /// [wanted](Self::want) again, and still answers its peer.
+    pub fn let_rest(&mut self) {
+        if self.wanted && self.session.is_none() && self.transport != TransportKind::Loop {
+            self.dormant = true;
+            self.timers.stop(Timer::Redial);
+        }
+    }
+
+    #[inline]
+    fn redials(&self) -> bool {
+        self.wanted && !self.dormant
     }
 
     /// Records that the connection was up in an earlier daemon.
@@ -76,7 +91,7 @@ impl Connection {
     /// The local address is usable in a new place, so earlier failures say nothing of the next try.
     pub fn wake(&mut self, now: Time) {
         (self.suspended, self.backoff) = (false, 0);
-        if self.wanted && self.session.is_none() && self.transport != TransportKind::Loop {
+        if self.redials() && self.session.is_none() && self.transport != TransportKind::Loop {
             self.dial(now);
         }
     }
@@ -94,12 +109,17 @@ impl Connection {
         self.stopped = true;
     }
 
-    pub(super) fn dial(&mut self, now: Time) {
-        self.timers.stop(Timer::Redial);
-        let busy = |link: &Link| link.role != Role::Extra;
+    /// Whether nothing stands in the way of a new attempt.
+    pub fn may_dial(&self) -> bool {
+        let barred = self.stopped || self.suspended || self.awaits_base_lane;
         let pending = self.actions.contains(&Action::Dial) || self.timers.is_set(Timer::DialBack);
         // A kernel refuses a new link while it has the old one, so that must end first.
-        if !(self.stopped || self.suspended || pending || self.links.iter().any(busy)) {
+        !(barred || pending || self.links.iter().any(|link| link.role != Role::Extra))
+    }
+
+    pub(super) fn dial(&mut self, now: Time) {
+        self.timers.stop(Timer::Redial);
+        if self.may_dial() {
             self.attempts = if self.history.down_since().is_some() { self.attempts + 1 } else { 1 };
             self.dialled_at = Some(now);
             self.actions.push_back(Action::Dial);
@@ -108,7 +128,7 @@ impl Connection {
 
     /// The answer to [`Action::Dial`].
     pub fn handle_dialled(&mut self, result: Result<LinkId, Failure>, now: Time) {
-        let asks_to_be_dialled = self.transport == TransportKind::Tcp && !self.key.is_lower();
+        let asks_to_be_dialled = self.may_meet_tcp_kernel() && !self.key.is_lower();
         let role = if asks_to_be_dialled { Role::DialBackRequest } else { Role::Opening };
         let is_probe_link = self.session.is_some() && self.is_kernel_over_tcp();
         match result {
@@ -121,7 +141,7 @@ impl Connection {
 
     /// The peer wants a link.
     pub fn handle_incoming(&mut self, id: LinkId, now: Time) {
-        if self.transport.is_rdma() {
+        if self.transport.is_rdma() || self.is_tcp_lane() {
             return self.handle_request(id, now);
         }
         if self.links.len() >= MAX_LINKS {
@@ -150,7 +170,7 @@ impl Connection {
         }
     }
 
-    /// On RDMA either side may dial, and there is one link at a time.
+    /// On RDMA, and for a lane over TCP, either side may dial, and there is one link at a time.
     fn handle_request(&mut self, id: LinkId, now: Time) {
         let current = self.links.first().copied();
         let ours_wins = |ours: Link| {
@@ -162,7 +182,9 @@ impl Connection {
         }
         if let Some(old) = current {
             let detail = "the peer asked for a new link";
-            if old.role == Role::Primary {
+            if self.is_tcp_lane() {
+                self.go_down(DropReason::TcpReplaced.with(detail), now);
+            } else if old.role == Role::Primary {
                 self.go_down(DropReason::IbReqWhileConnUp.with(detail), now);
             } else if self.transport == TransportKind::Iwarp {
                 self.report(DropReason::IwReqWhileConnecting.with(detail), false, now);
@@ -341,7 +363,7 @@ impl Connection {
         if link.role == Role::Closing {
             return;
         }
-        if self.transport != TransportKind::Tcp || unopened || resent {
+        if !self.may_meet_tcp_kernel() || unopened || resent {
             self.links.remove(index);
             self.actions.push_back(Action::Close(id));
         } else if !orderly || link.expected.is_none() {
@@ -378,8 +400,11 @@ impl Connection {
             made_progress: false,
             writes_held: false,
             ping_ack: PingAck::default(),
+            idleness: Idleness::new(now),
+            paused_link: PausedLink::default(),
         });
-        self.wanted = true;
+        (self.wanted, self.dormant) = (true, false);
+        self.flow.link_up();
         self.connected_at = Some(now);
         self.timers.stop(Timer::Redial);
         self.timers.stop(Timer::DialBack);
@@ -403,6 +428,7 @@ impl Connection {
             self.timers.stop(timer);
         }
         (self.attempts, self.paused) = (0, false);
+        self.flow.link_down();
         self.report(failure, true, now);
         self.leave_paths(now);
     }
@@ -414,7 +440,7 @@ impl Connection {
 
     fn attempt_failed(&mut self, failure: Failure, now: Time) {
         self.report(failure, false, now);
-        if self.wanted && !self.stopped {
+        if self.redials() && !self.stopped {
             // An attempt that hung for longer than the delay has waited long enough already.
             let delay = self.next_delay();
             let start = self.dialled_at.filter(|&start| now - start >= delay).unwrap_or(now);
@@ -424,7 +450,7 @@ impl Connection {
     }
 
     fn retry(&mut self, now: Time) {
-        if self.wanted && !self.stopped {
+        if self.redials() && !self.stopped {
             let least = if self.key.is_lower() { Duration::ZERO } else { HEAD_START };
             let delay = self.next_delay().max(least.min(self.settings.max_delay));
             self.timers.set(Timer::Redial, now + delay);
@@ -440,10 +466,10 @@ impl Connection {
         {
             return;
         }
-        if self.wanted {
+        if self.redials() {
             let delay = self.next_delay();
             self.timers.set(Timer::Redial, now + delay);
-        } else if self.links.is_empty() && !self.actions.contains(&Action::Forget) {
+        } else if !self.wanted && self.links.is_empty() && !self.actions.contains(&Action::Forget) {
             self.actions.push_back(Action::Forget);
         }
     }

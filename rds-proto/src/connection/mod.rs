@@ -1,5 +1,7 @@
 //! One connection's life: links come and go, and its sequence numbers carry on.
 
+mod flow;
+mod heartbeat;
 mod history;
 mod lanes;
 mod lifecycle;
@@ -13,6 +15,8 @@ mod transmit;
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use flow::Flow;
+use heartbeat::{Idleness, PausedLink};
 pub use history::{Entry, History};
 pub use notices::Undelivered;
 use paths::Paths;
@@ -23,7 +27,7 @@ use timers::{Timer, Timers};
 pub use transmit::Stamp;
 
 use crate::transport::LinkId;
-use crate::wire::Header;
+use crate::wire::{Header, Offer};
 use crate::{ConnKey, Failure, Time, TransportKind};
 
 /// The sequence of the frame that opens a link. No message ever gets it, so a kernel can drop it
@@ -214,6 +218,8 @@ struct Session {
     /// Writing is suspended until a ping has acknowledged all that was written.
     writes_held: bool,
     ping_ack: PingAck,
+    idleness: Idleness,
+    paused_link: PausedLink,
 }
 
 impl Session {
@@ -229,7 +235,7 @@ impl Session {
 /// The driver owns the links and the log of unacknowledged messages. It calls the `handle_*`
 /// methods as things happen, and after each:
 ///
-/// 1. takes every [`poll_action`](Self::poll_action);
+/// 1. takes every [`poll_action`](Self::poll_action) and [`poll_grant_event`](Self::poll_grant_event);
 /// 2. stores [`durable`](Self::durable), and frees the log up to [`acknowledged`](Self::acknowledged);
 /// 3. writes [`poll_control`](Self::poll_control) and the log to the [`primary`](Self::primary) link;
 /// 4. arranges to call [`handle_timeout`](Self::handle_timeout) at [`deadline`](Self::deadline).
@@ -246,6 +252,13 @@ pub struct Connection {
     history: History,
     /// It has been up or has messages, so it is worth redialling.
     wanted: bool,
+    /// Nothing needs it at present, so it does not redial after all.
+    dormant: bool,
+    /// It is a lane over TCP, and may not dial until lane 0 has shown a peer that takes lanes.
+    awaits_base_lane: bool,
+    /// What the peer's last greeting offered.
+    offer: Offer,
+    flow: Flow,
     /// It will never have a link again.
     stopped: bool,
     /// Its address is between ports, so it does not dial.
@@ -288,6 +301,10 @@ impl Connection {
             timers: Timers::default(),
             history: History::default(),
             wanted: false,
+            dormant: false,
+            awaits_base_lane: transport == TransportKind::Tcp && key.tos != 0,
+            offer: Offer::default(),
+            flow: Flow::default(),
             stopped: false,
             suspended: false,
             paused: false,
@@ -358,6 +375,12 @@ impl Connection {
         self.wanted
     }
 
+    /// Whether it is down and not redialling: see [`Connection::let_rest`].
+    #[inline]
+    pub fn is_dormant(&self) -> bool {
+        self.dormant
+    }
+
     /// The link that carries it.
     #[inline]
     pub fn primary(&self) -> Option<LinkId> {
@@ -403,6 +426,16 @@ impl Connection {
     #[inline]
     fn index(&self, id: LinkId) -> Option<usize> {
         self.links.iter().position(|link| link.id == id)
+    }
+
+    /// Whether it is over TCP with a ToS of its own, which only another rdsd takes.
+    #[inline]
+    pub fn is_tcp_lane(&self) -> bool {
+        self.transport == TransportKind::Tcp && self.key.tos != 0
+    }
+
+    fn may_meet_tcp_kernel(&self) -> bool {
+        self.transport == TransportKind::Tcp && self.key.tos == 0
     }
 
     /// A kernel over TCP frees a message once TCP acknowledges it, and never acknowledges in RDS.

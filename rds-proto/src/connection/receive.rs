@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use super::timers::Timer;
 use super::{Action, Connection, HELLO_SEQUENCE, Link, Peer, Role};
+use crate::grants::Frame;
 use crate::transport::LinkId;
-use crate::wire::{Extensions, Header, Identity, PING_PORT, PROBE_PORT, flag};
+use crate::wire::{Extensions, HEADER_LEN, Header, Identity, Offer, PING_PORT, PROBE_PORT, flag};
 use crate::{DropReason, Time, TransportKind};
 
 /// How long an acknowledgement waits for a message going the other way.
@@ -44,6 +45,10 @@ impl Connection {
             return;
         };
         session.end_silence(now);
+        // Two heartbeats can arrive together.
+        if bytes > 2 * HEADER_LEN && session.idleness.end(now) {
+            self.timers.set_by(Timer::Heartbeat, now);
+        }
         if acks && session.ack != session.ack_sent {
             session.unacknowledged_bytes += bytes;
             session.owe_ack |= session.unacknowledged_bytes >= ACK_BYTES;
@@ -65,7 +70,7 @@ impl Connection {
             return Verdict::Map;
         }
         if header.is_bare() {
-            self.bare_frame(header, now);
+            self.bare_frame(link, header, now);
             return Verdict::Done;
         }
         if expected == 0 {
@@ -153,12 +158,20 @@ impl Connection {
         }
     }
 
-    fn bare_frame(&mut self, header: &Header, now: Time) {
+    fn bare_frame(&mut self, link: LinkId, header: &Header, now: Time) {
         let rdsd = self.durable.peer == Peer::Rdsd;
         let Some(session) = self.session.as_mut().filter(|_| rdsd) else { return };
         session.owe_pong |= header.has(flag::HEARTBEAT_PING);
         if let Some(sent) = session.ping_sent.take_if(|_| header.has(flag::HEARTBEAT_PONG)) {
             (self.round_trip, session.timed) = (Some(now - sent), Some(now));
+        }
+        if header.has(flag::HEARTBEAT_PING | flag::HEARTBEAT_PONG) {
+            session.idleness.read(header);
+        } else if let Some(frame) = Frame::read(header)
+            && session.link == link
+            && self.offer.grants
+        {
+            self.flow.receive(frame);
         }
     }
 
@@ -209,6 +222,9 @@ impl Connection {
         }
         let is_probe = header.source == PROBE_PORT && header.destination == PING_PORT;
         let identity = Extensions::parse(&header.extensions).rdsd.filter(|_| is_probe);
+        if let Some(verdict) = self.check_lane(link, header, now) {
+            return verdict;
+        }
         match (link.role, identity) {
             (Role::Greeting, Some(identity)) => self.meet_rdsd(link.id, identity, header, now),
             (Role::Primary, Some(_)) => {
@@ -237,6 +253,7 @@ impl Connection {
         if self.durable.peer != Peer::Rdsd {
             self.restart_peer(Peer::Rdsd, now);
         }
+        self.offer = Offer::read(hello).unwrap_or_default();
         if identity.knows == self.durable.generation {
             self.acknowledge(hello.ack.get());
         }
@@ -272,7 +289,7 @@ impl Connection {
         }
         let durable = &mut self.durable;
         (durable.peer, durable.peer_generation, durable.next_rx) = (peer, 0, 0);
-        (durable.single_path, self.answers_pings) = (false, None);
+        (durable.single_path, self.answers_pings, self.offer) = (false, None, Offer::default());
     }
 
     fn report_restart(&mut self, peer: Peer, now: Time) {

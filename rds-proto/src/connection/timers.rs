@@ -1,14 +1,12 @@
-//! Every timer of a connection, and the heartbeat.
+//! Every timer of a connection.
 
 use std::time::Duration;
 
 use strum::{EnumCount, EnumIter, IntoEnumIterator};
 
-use super::{Action, Connection, Peer};
-use crate::{DropReason, Time};
+use super::{Action, Connection};
+use crate::Time;
 
-/// How old the round trip to another rdsd may get, in heartbeat intervals.
-const INTERVALS_PER_TIMING: u32 = 4;
 /// A timer that runs this late shows that the driver was not running.
 const FROZEN: Duration = Duration::from_millis(500);
 
@@ -90,62 +88,6 @@ impl Connection {
                 (_, None) => {}
             }
         }
-    }
-
-    /// Says whether the driver has stopped reading. While it has, the heartbeat does not time out.
-    pub fn set_paused(&mut self, paused: bool, now: Time) {
-        self.paused = paused;
-        if let Some(session) = &mut self.session {
-            session.end_silence(now);
-        }
-    }
-
-    fn heartbeat(&mut self, now: Time) {
-        let (interval, timeout) =
-            (self.settings.heartbeat_interval, self.settings.heartbeat_timeout);
-        let kernel_over_tcp = self.is_kernel_over_tcp();
-        let Some(session) = &mut self.session else { return };
-        if self.paused {
-            session.end_silence(now);
-        }
-        let silence = now - session.last_received;
-        // Counted from the ping, so that the peer has time to answer one that was sent late.
-        let give_up_at =
-            session.silence_pinged_at.map(|pinged| pinged + timeout.saturating_sub(interval));
-        if session.answers_heartbeats
-            && silence >= timeout
-            && give_up_at.is_some_and(|give_up_at| now >= give_up_at)
-        {
-            let detail = format!("nothing received for {:.1} s", silence.as_secs_f64());
-            return self.reset(DropReason::HbTimeout.with(detail), now);
-        }
-        if silence >= interval {
-            session.silence_pinged_at.get_or_insert(now);
-            session.owe_ping = true;
-            if kernel_over_tcp {
-                self.timers.set_by(Timer::Measure, now);
-            }
-        }
-        // A busy link needs no heartbeat, but gets one now and then to measure its round trip.
-        let untimed = session.timed.is_none_or(|at| now - at >= interval * INTERVALS_PER_TIMING);
-        session.owe_ping |= untimed && self.durable.peer == Peer::Rdsd;
-        // An acknowledgement keeps the peer from timing out while its own pings are stuck behind a
-        // long message, or are not being read.
-        let acks = !kernel_over_tcp;
-        session.owe_ack |= acks && now - session.last_sent >= interval;
-
-        let after =
-            |last: Time| if now - last >= interval { now + interval } else { last + interval };
-        let mut next = after(session.last_received);
-        if acks {
-            next = next.min(after(session.last_sent));
-        }
-        if let Some(pinged) = session.silence_pinged_at.filter(|_| session.answers_heartbeats) {
-            next = next.min(
-                (pinged + timeout.saturating_sub(interval)).max(session.last_received + timeout),
-            );
-        }
-        self.timers.set(Timer::Heartbeat, next);
     }
 
     /// The wait before the next attempt: from half to all of a delay that doubles each time.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::timers::Timer;
 use super::{Connection, HELLO_SEQUENCE, Peer};
 use crate::Time;
-use crate::wire::{Extensions, Header, Identity, PING_PORT, PROBE_PORT, flag};
+use crate::wire::{Extensions, Header, Identity, Offer, PING_PORT, PROBE_PORT, flag};
 
 /// How long after a message to a kernel the ping that acknowledges it follows. Later messages share
 /// that ping.
@@ -75,6 +75,9 @@ impl Connection {
         if let Some(session) = &mut self.session {
             stamp.stale = first < session.stale_below;
             session.last_sent = now;
+            if session.idleness.end(now) {
+                self.timers.set_by(Timer::Heartbeat, now);
+            }
             if !acks {
                 self.timers.set_by(Timer::PingAck, if urgent { now } else { now + PING_ACK_DELAY });
                 self.schedule_measure(now);
@@ -99,7 +102,9 @@ impl Connection {
     /// Whether [`Connection::poll_control`] may have a frame.
     #[inline]
     pub fn owes_control(&self) -> bool {
-        self.session.as_ref().is_some_and(|s| s.owe_ack || s.owe_ping || s.owe_pong)
+        self.session
+            .as_ref()
+            .is_some_and(|s| s.owe_ack || s.owe_ping || s.owe_pong || !self.flow.unsent.is_empty())
     }
 
     /// The next frame of the connection's own, to be written between two messages.
@@ -113,12 +118,16 @@ impl Connection {
         free_port: impl FnOnce() -> u16,
         now: Time,
     ) -> Option<Header> {
-        let session = self.session.as_mut()?;
-        if !(session.owe_ack || session.owe_ping || session.owe_pong) {
+        if !self.owes_control() {
             return None;
         }
-        let mut header = Header::new(0, 0, 0);
-        if self.durable.peer == Peer::Rdsd {
+        let (session, mut header) = (self.session.as_mut()?, Header::new(0, 0, 0));
+        if let Some(frame) = self.flow.unsent.pop_front() {
+            frame.write(&mut header);
+        } else if self.durable.peer == Peer::Rdsd {
+            if session.owe_ping || session.owe_pong {
+                session.idleness.write(&mut header, self.settings.heartbeat_interval);
+            }
             if std::mem::take(&mut session.owe_ping) {
                 header.flags |= flag::HEARTBEAT_PING;
                 session.ping_sent.get_or_insert(now);
@@ -173,13 +182,15 @@ impl Connection {
         let Self { durable, .. } = self;
         let identity = Identity { generation: durable.generation, knows: durable.peer_generation };
         let ack = if durable.peer == Peer::Rdsd { durable.next_rx.saturating_sub(1) } else { 0 };
-        Header {
+        let mut hello = Header {
             sequence: HELLO_SEQUENCE.into(),
             ack: ack.into(),
             flags: if durable.synchronised { flag::RETRANSMITTED } else { 0 },
             extensions: Extensions { rdsd: Some(identity), ..self.path_offer() }.encode(),
             ..Header::new(PROBE_PORT, PING_PORT, 0)
-        }
+        };
+        Offer { grants: true, lanes: true, lane: self.lane_in_greeting() }.write(&mut hello);
+        hello
     }
 
     /// Resets the sequence that a kernel expects, on RDMA. Messages follow once it is acknowledged.

@@ -1,8 +1,9 @@
-//! From a socket's send ring into the logs of its connections.
+//! From a socket's send ring into the logs of its connections, or their backlogs.
 //!
 //! The client can change its ring at any moment, so each length is read once and checked.
 
 use std::net::SocketAddr;
+use std::num::NonZeroU64;
 
 use rds_ipc::shm::record::Outgoing;
 use rds_ipc::shm::{self, ClientPage, Head, QueueFile, QueuePage, Record};
@@ -10,16 +11,20 @@ use rds_proto::wire::{HEADER_LEN, Header, MAX_PAYLOAD};
 use zerocopy::IntoBytes;
 
 use super::Context;
-use crate::counters::Counters;
 use crate::peers::Peers;
-use crate::sockets::{DAMAGED, Fault, OUTGOING_PREFIX, Route, Sockets, read_prefix};
-use crate::state::{Added, FastPath, Origin, Txn};
+use crate::sockets::{
+    Charge, DAMAGED, Envelope, Fault, OUTGOING_PREFIX, Route, Sockets, read_prefix,
+};
+use crate::state::{Added, Advance, FastPath, Origin, Terms, Txn};
 use crate::table::{ConnId, SocketId};
 
 /// Bytes of frames that a socket may add to each connection in one turn: one packet, as TCP hands
 /// them to a device. Where TCP paces its packets, a longer write would arm a timer for each. This
 /// way, copying the next packet fills the gap instead.
 const BUDGET: usize = 48 << 10;
+
+const NO_SPACE: &str = "a queue cannot grow in the state folder";
+const OVER_LIMIT: &str = "it is over its send buffers, or its user over limits.memory_per_user";
 
 /// One turn's work on a socket's ring.
 #[derive(Debug)]
@@ -48,8 +53,8 @@ pub(crate) enum Stop {
     Done,
     /// Call [`route`] or [`skip`] for this message, and then [`copy`] again.
     Ask(Unrouted),
-    /// The next message must wait.
-    NoRoom,
+    /// The next message must wait, for this reason.
+    NoRoom(&'static str),
     Fault(Fault),
 }
 
@@ -85,7 +90,7 @@ pub(crate) fn begin(
     let source = socket.address.ok_or("it sent before it was bound")?;
     // The client enforces the exact limit. This one only bounds what a client that lies can gain.
     let limit = shm::total_send_limit(cx.config.limits.max_buffer.into()) + 2 * MAX_PAYLOAD as u64;
-    let outstanding = socket.send.outstanding();
+    let outstanding = socket.send.uncredited();
     // A socket with nothing outstanding can always send, so its user's other sockets cannot stop it
     // for good.
     let over_limit =
@@ -108,10 +113,11 @@ pub(crate) fn copy(
     sockets: &mut Sockets,
     peers: &mut Peers,
     txn: &mut Txn,
-    counters: &mut Counters,
+    cx: &mut Context,
     drain: &mut Drain,
 ) -> Stop {
     let Drain { source, head, screened, over_limit, .. } = *drain;
+    let outdated = sockets[drain.socket].from_earlier_boot;
     let (socket, routed) = (sockets.edit(drain.socket, txn), drain.routed.take());
     let (ring, report, urgent_at) =
         (socket.client.ring(), socket.wants_reports(), socket.urgent_at());
@@ -123,7 +129,7 @@ pub(crate) fn copy(
             Ok(None) => return Stop::Done,
             Err(corrupt) => return Stop::Fault(corrupt.0),
         };
-        let Some((prefix, len)) = read_prefix(&record) else {
+        let Some(Envelope { prefix, deadline, offset, len }) = Envelope::read(&record) else {
             return Stop::Fault("a message's size is out of range");
         };
         let frames = drain.frames + HEADER_LEN + len;
@@ -136,11 +142,16 @@ pub(crate) fn copy(
             return Stop::Fault("a message's destination is out of range");
         };
         let just_routed = routed == Some(socket.send.tail);
-        let Some(entry) = socket.send.open_slot(socket.page, slot) else { return Stop::NoRoom };
+        let Some(entry) = socket.send.open_slot(socket.page, slot) else {
+            return Stop::NoRoom(NO_SPACE);
+        };
         // The slot's address is compared once in a pass. It cannot change while the slot has
         // messages, and it shares a cache line with a word that every send writes.
-        let is_current =
-            |route: &Route| entry.checked_in == pass || route.address == destination.address.bits();
+        let is_current = |route: &Route| {
+            entry.checked_in == pass
+                || route.address == destination.address.bits()
+                    && !(route.detour && entry.outstanding == 0)
+        };
         let route = entry.route.filter(|route| just_routed || !screened && is_current(route));
         let Some(Route { conn, .. }) = route.filter(|route| peers.contains(route.conn)) else {
             let address = destination.address.bits();
@@ -149,37 +160,70 @@ pub(crate) fn copy(
         entry.checked_in = pass;
         let outstanding = entry.outstanding;
 
-        let conn = peers.edit(conn, txn);
+        if over_limit {
+            return Stop::NoRoom(OVER_LIMIT);
+        }
+
+        let (id, size, room) = (conn, HEADER_LEN + len, peers[conn].room(port));
+        let (conn, waits) = (peers.edit(id, txn), size > room);
         let mut header = conn.protocol.next_header(source.port(), report);
         (header.destination, header.len) = (port.into(), (len as u32).into());
         let origin = Origin { socket: socket.number, slot, port, report };
-        let Some(payload) = (!over_limit).then(|| conn.log.append(origin, &header)).flatten()
-        else {
-            return Stop::NoRoom;
+        let deadline = if outdated { deadline.map(|_| NonZeroU64::MIN) } else { deadline };
+        let mut terms = Terms { deadline, ..Terms::default() };
+        let log = if waits {
+            conn.backlogs.tail((conn.protocol.key(), port), size, &cx.folder, txn).map(|tail| {
+                (header.sequence, terms.advance) = (tail.sequence.into(), tail.advance);
+                tail.log
+            })
+        } else {
+            Some(&mut *conn.log)
         };
-        record.copy_to(OUTGOING_PREFIX, payload);
+        let appended = log.and_then(|log| {
+            record.copy_to(offset, log.append_on(origin, terms, &header)?);
+            Some(log)
+        });
+        let Some(log) = appended else {
+            // With a grant it needs no backlog.
+            conn.protocol.ask_for_room(port, size);
+            peers.pending.add(id);
+            return Stop::NoRoom(NO_SPACE);
+        };
         if !socket.client.is_intact() {
             // The file was truncated during the copy, which is now partly zeros.
-            conn.log.retract(len);
+            log.retract(len);
             return Stop::Fault(DAMAGED);
         }
         let (mut added, mut next) = (Added::one(len), record.next);
-        if !screened && previous.replace((slot, port)) == Some((slot, port)) {
-            let (records, room) = (ring.adjacent(head, next), budget.saturating_sub(frames));
-            let more = conn.log.extend(room, |fast_path| {
-                let end = copy_alike(records, prefix, header, fast_path);
+        if !screened && previous.replace((slot, port)) == Some((slot, port)) && deadline.is_none() {
+            let limit =
+                budget.saturating_sub(frames).min(if waits { usize::MAX } else { room - size });
+            let more = log.extend(limit, |fast_path| {
+                let end = copy_alike(ring.adjacent(head, next), prefix, header, fast_path);
                 end.filter(|_| socket.client.is_intact()).inspect(|&end| next = end).is_some()
             });
             added = added + more;
         }
         if outstanding + added.charge >= urgent_at {
-            conn.log.mark_urgent();
+            log.mark_urgent();
         }
-        conn.protocol.take_sequences(added.count);
-        conn.traffic.sent.add(added.count, added.bytes);
-        counters.count_sent(added.count, added.bytes);
+        let bytes = (added.bytes + added.count * HEADER_LEN as u64) as usize;
         drain.streaming |= socket.send.charge(slot, added);
-        drain.frames += (added.bytes + added.count * HEADER_LEN as u64) as usize;
+        if waits {
+            conn.backlogs.take_sequences(added.count);
+            cx.counters.send_backlogged += added.count;
+            let charge = Charge { slot, bytes: added.charge, advance: Advance::None };
+            if terms.advance != Advance::None && socket.send.advance(charge, terms.advance) {
+                txn.add_word();
+            }
+        } else {
+            conn.protocol.take_sequences(added.count);
+            conn.protocol.spend_room(port, bytes);
+        }
+        conn.expiry.note(terms);
+        conn.traffic.sent.add(added.count, added.bytes);
+        cx.counters.count_sent(added.count, added.bytes);
+        drain.frames += bytes;
         socket.send.tail = next;
     }
 }
@@ -211,10 +255,11 @@ pub(crate) fn route(
     txn: &mut Txn,
     drain: &mut Drain,
     message: Unrouted,
-    conn: ConnId,
+    (conn, detour): (ConnId, bool),
 ) {
     let send = sockets.edit(drain.socket, txn).send;
-    send.slots[usize::from(message.slot)].route = Some(Route { address: message.address, conn });
+    send.slots[usize::from(message.slot)].route =
+        Some(Route { address: message.address, conn, detour });
     drain.routed = Some(send.tail);
 }
 
@@ -230,7 +275,8 @@ pub(crate) fn skip(
     send.tail = message.next;
     send.charge(message.slot, added);
     drain.frames += HEADER_LEN + message.len;
-    sockets.credit(drain.socket, txn, message.slot, added.charge, cx.now);
+    let charge = Charge { slot: message.slot, bytes: added.charge, advance: Advance::None };
+    sockets.credit(drain.socket, txn, charge, cx.now);
 }
 
 /// Ends a drain. Returns whether it has emptied the ring.

@@ -1,25 +1,23 @@
 //! What happens when a socket is not read.
 //!
 //! First its port is marked in the congestion map, which every peer is sent, and senders stop.
-//! Messages that were already on their way are still taken, up to a hard cap. Beyond that, the
-//! connection that feeds the port is paused: its links are not read.
+//! Messages that they had sent by then are still taken, up to a hard cap. Beyond that a peer gets
+//! no more [`grants`], or if it takes none, its connection gets a [`pause`].
 
 use std::net::IpAddr;
 
 use rds_ipc::control::EventKind;
-use rds_proto::{ConnKey, Time};
 
-use super::{Context, Tables};
-use crate::links::Links;
+use super::{Context, Tables, grants, pause};
 use crate::peers::Peers;
 use crate::sockets::Sockets;
 use crate::state::Committed;
-use crate::table::{ConnId, SocketId};
+use crate::table::SocketId;
 
 /// One map from a peer can change every port. Subscribers hear of this many.
 const EVENTS_PER_MAP: usize = 64;
 
-/// Marks or clears a socket's port, according to what it holds.
+/// Marks or clears a socket's port, according to what it holds, and grants the room that it has.
 #[inline]
 pub(crate) fn review_port(
     committed: &Committed<'_>,
@@ -45,8 +43,11 @@ pub(crate) fn review_port(
         let awaited = sockets.stop_awaiting(id);
         set_congested(committed, sockets, peers, cx, id, false);
         if awaited {
-            resume_all(peers, links, cx.now);
+            pause::resume_all(peers, links, cx.now);
         }
+    }
+    if sockets[id].receive.ledger.has_waiters() {
+        grants::serve_port(sockets, peers, id, cx.now);
     }
 }
 
@@ -75,32 +76,4 @@ pub(crate) fn take_map(sockets: &mut Sockets, cx: &Context, address: IpAddr, map
             cx.hub.publish(EventKind::Congestion { address, port, congested });
         }
     });
-}
-
-/// Stops reading a connection whose next message found no room.
-pub(crate) fn pause(peers: &mut Peers, cx: &mut Context, id: ConnId) {
-    peers.paused.add(id, cx.now);
-    let conn = &mut peers[id];
-    conn.set_paused(true, cx.now);
-    // A retry that got nowhere is still the same pause.
-    let received = conn.traffic.received.messages;
-    if conn.paused_at.replace(received) != Some(received) {
-        cx.counters.recv_pauses += 1;
-        if let Some(suppressed) = conn.throttle.admit(cx.now) {
-            let ConnKey { local, remote, tos } = conn.key();
-            tracing::warn!(%local, %remote, tos, suppressed, "connection paused: a socket has no room for its next message");
-        }
-    }
-}
-
-/// Tries every paused connection again.
-pub(crate) fn resume_all(peers: &mut Peers, links: &mut Links, now: Time) {
-    while let Some(id) = peers.paused.ids.pop() {
-        peers[id].set_paused(false, now);
-        let protocol = peers[id].protocol();
-        for link in protocol.links() {
-            links.find(protocol.transport(), link).map(|key| links.readable.add(key));
-        }
-        peers.pending.add(id);
-    }
 }

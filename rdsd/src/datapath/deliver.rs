@@ -14,12 +14,16 @@ use crate::counters::Counters;
 use crate::links::Links;
 use crate::sockets::{Sockets, Target, incoming};
 use crate::state::Txn;
-use crate::table::SocketId;
+use crate::table::{ConnId, SocketId};
 
 /// What a batch of messages from one connection has in common.
 #[derive(Debug)]
 pub(crate) struct Arrival {
     local: IpAddr,
+    remote: IpAddr,
+    conn: ConnId,
+    /// The messages were granted their room.
+    granted: bool,
     prefix: Incoming,
     /// The messages cannot wait, so they pass the hard cap, and are dropped if even that fails.
     last_chance: bool,
@@ -28,10 +32,30 @@ pub(crate) struct Arrival {
 }
 
 impl Arrival {
+    /// For messages to the local address of `key`.
     #[inline]
-    pub(crate) fn new(key: ConnKey, last_chance: bool, cx: &Context) -> Self {
+    pub(crate) fn new(
+        key: ConnKey,
+        (conn, granted): (ConnId, bool),
+        last_chance: bool,
+        cx: &Context,
+    ) -> Self {
         let prefix = incoming(Incoming::MESSAGE, (key.remote, 0).into(), cx.clock.wall());
-        Self { local: key.local, prefix, last_chance, target: None }
+        Self {
+            local: key.local,
+            remote: key.remote,
+            conn,
+            granted,
+            prefix,
+            last_chance,
+            target: None,
+        }
+    }
+
+    /// The limit for its messages.
+    #[inline(always)]
+    fn limit(&self, target: Target) -> Target {
+        if self.granted || self.last_chance { target.uncapped() } else { target }
     }
 }
 
@@ -56,7 +80,10 @@ pub(crate) fn message(
 ) -> Delivery {
     if arrival.target.is_none_or(|(last, _)| last != port) {
         let target = sockets.target((arrival.local, port).into());
-        target.inspect(|target| placement::evict(sockets, links, target.socket));
+        if let Some(target) = target {
+            placement::evict(sockets, links, target.socket);
+            sockets.note_peer(target.socket, arrival.remote);
+        }
         arrival.target = target.map(|target| (port, target));
     }
     let Some((_, target)) = arrival.target else {
@@ -68,9 +95,17 @@ pub(crate) fn message(
         arrival.prefix.port = source.into();
     }
     let socket = sockets.edit(target.socket, txn);
-    let capped = socket.receive.is_capped(target) && !arrival.last_chance;
+    let is_pong = source == PING_PORT;
+    let capped = socket.receive.is_capped(if is_pong {
+        target.for_notices()
+    } else {
+        arrival.limit(target)
+    });
     if capped || !socket.receive.push(socket.page, target.tail, &arrival.prefix, payload) {
-        return no_room(sockets, cx, arrival, target.socket);
+        return no_room(sockets, cx, arrival, target.socket, is_pong && capped);
+    }
+    if !is_pong {
+        socket.receive.ledger.arrived(arrival.conn, HEADER_LEN + payload.len());
     }
     cx.counters.count_received(1, payload.len() as u64);
     Delivery::Done
@@ -82,9 +117,10 @@ fn no_room(
     cx: &mut Context,
     arrival: &mut Arrival,
     id: SocketId,
+    expendable: bool,
 ) -> Delivery {
     arrival.target = None;
-    if arrival.last_chance {
+    if arrival.last_chance || expendable {
         cx.counters.recv_drop_no_room += 1;
         return Delivery::Done;
     }
@@ -115,6 +151,7 @@ pub(crate) fn alike<'a>(
     let Some((_, target)) = arrival.target.filter(|&(port, _)| last.destination == port) else {
         return Alike { last, messages: 0, bytes: 0 };
     };
+    let target = arrival.limit(target);
     let (socket, mut rest, mut messages) = (sockets.edit(target.socket, txn), *bytes, 0);
     while let Some(header) = Header::peek(rest)
         && Connection::continues(last, header)
@@ -127,6 +164,9 @@ pub(crate) fn alike<'a>(
     }
     let payload = (bytes.len() - rest.len()) as u64 - messages * HEADER_LEN as u64;
     counters.count_received(messages, payload);
+    if messages > 0 {
+        socket.receive.ledger.arrived(arrival.conn, bytes.len() - rest.len());
+    }
     *bytes = rest;
     Alike { last, messages, bytes: payload }
 }
@@ -141,29 +181,38 @@ pub(crate) fn undelivered(
 ) {
     cx.counters.send_undelivered += 1;
     if let Some(id) = sockets.bound_to(message.sender) {
-        notice(sockets, links, txn, cx, id, message.to);
+        report(sockets, links, txn, cx, id, (Incoming::UNDELIVERED, message.to));
     }
 }
 
-/// Tells a socket, if it wants to know, that a message to `to` was not delivered.
-pub(crate) fn notice(
+/// Tells a socket, if it wants to know, what became of a message that was not delivered.
+pub(crate) fn report(
     sockets: &mut Sockets,
     links: &mut Links,
     txn: &mut Txn,
     cx: &mut Context,
     id: SocketId,
-    to: SocketAddr,
+    what: (u16, SocketAddr),
 ) {
+    if sockets[id].is_open() && sockets[id].client.report_undelivered.load(Relaxed) != 0 {
+        notice(sockets, links, txn, cx, id, what);
+    }
+}
+
+/// Stages an empty record of this kind about an address. Returns whether there was room.
+pub(super) fn notice(
+    sockets: &mut Sockets,
+    links: &mut Links,
+    txn: &mut Txn,
+    cx: &mut Context,
+    id: SocketId,
+    (kind, about): (u16, SocketAddr),
+) -> bool {
     placement::evict(sockets, links, id);
-    if !sockets[id].is_open() || sockets[id].client.report_undelivered.load(Relaxed) == 0 {
-        return;
-    }
-    let (target, prefix) =
-        (sockets.target_of(id), incoming(Incoming::UNDELIVERED, to, cx.clock.wall()));
+    let (target, prefix) = (sockets.target_of(id), incoming(kind, about, cx.clock.wall()));
     let socket = sockets.edit(id, txn);
-    if socket.receive.is_capped(target)
-        || !socket.receive.push(socket.page, target.tail, &prefix, &[])
-    {
-        cx.counters.recv_drop_no_room += 1;
-    }
+    let queued = !socket.receive.is_capped(target.for_notices())
+        && socket.receive.push(socket.page, target.tail, &prefix, &[]);
+    cx.counters.recv_drop_no_room += u64::from(!queued);
+    queued
 }

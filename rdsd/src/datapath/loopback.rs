@@ -5,7 +5,7 @@ use rds_proto::connection::Undelivered;
 use rds_proto::wire::{HEADER_LEN, Header, PING_PORT};
 
 use super::deliver::{self, Arrival, Delivery};
-use super::{Context, Tables, backpressure};
+use super::{Context, Tables, pause};
 use crate::links::Links;
 use crate::peers::ConnEdit;
 use crate::sockets::Sockets;
@@ -22,10 +22,10 @@ pub(crate) fn deliver_log(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, 
         return;
     }
     let conn = peers.edit(id, txn);
-    match deliver_segments(sockets, links, txn, cx, conn) {
-        Left::Nothing => {}
+    match deliver_segments(sockets, links, txn, cx, id, conn) {
+        Left::Nothing => pause::end(sockets, &mut peers[id]),
         Left::OverBudget => _ = peers.pending.add(id),
-        Left::WithoutRoom => backpressure::pause(peers, cx, id),
+        Left::WithoutRoom(port) => pause::begin(sockets, peers, cx, id, port),
     }
 }
 
@@ -33,7 +33,8 @@ pub(crate) fn deliver_log(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, 
 enum Left {
     Nothing,
     OverBudget,
-    WithoutRoom,
+    /// At this port, which only a full state folder can bring about.
+    WithoutRoom(u16),
 }
 
 fn deliver_segments(
@@ -41,10 +42,11 @@ fn deliver_segments(
     links: &mut Links,
     txn: &mut Txn,
     cx: &mut Context,
+    id: ConnId,
     conn: ConnEdit<'_>,
 ) -> Left {
     let key = conn.protocol.key();
-    let (mut forward, mut back) = (Arrival::new(key.reversed(), false, cx), None);
+    let (mut forward, mut back) = (Arrival::new(key.reversed(), (id, true), false, cx), None);
     let (mut at, mut moved) = (conn.log.start(), 0);
     while let Some(segment) = conn.log.segment(at) {
         if moved > BUDGET || txn.is_full() {
@@ -62,13 +64,15 @@ fn deliver_segments(
             // After a pause or a restart, the start of a segment may have been delivered already.
             if header.sequence.get() >= conn.protocol.durable().next_rx {
                 let delivery = if port == PING_PORT {
-                    let back = back.get_or_insert_with(|| Arrival::new(key, false, cx));
+                    let back = back.get_or_insert_with(|| Arrival::new(key, (id, true), false, cx));
                     deliver::message(sockets, links, txn, cx, back, (PING_PORT, source), &[])
                 } else {
                     deliver::message(sockets, links, txn, cx, &mut forward, (source, port), payload)
                 };
                 match delivery {
-                    Delivery::NoRoom => return Left::WithoutRoom,
+                    Delivery::NoRoom => {
+                        return Left::WithoutRoom(if port == PING_PORT { source } else { port });
+                    }
                     _ if port == PING_PORT => cx.counters.recv_ping += 1,
                     Delivery::NoSocket if origin.report => {
                         let (sender, to) = ((key.local, source).into(), (key.remote, port).into());

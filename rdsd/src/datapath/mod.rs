@@ -6,15 +6,23 @@
 //!                       \--release--> credit for the sender
 //! ```
 //!
+//! A message with no room at its port goes from `admit` to a `backlog`, and into the log once the
+//! receiver's `grants` stage has made room.
+//!
 //! Each stage is a function of the tables that it needs. A stage stages its changes in the
 //! [`Txn`](crate::state::Txn) and never commits; the engine calls [`commit`] between stages.
 
 pub(crate) mod admit;
+pub(crate) mod backlog;
 pub(crate) mod backpressure;
 mod commit;
 pub(crate) mod deliver;
+pub(crate) mod expiry;
+pub(crate) mod grants;
 pub(crate) mod heuristics;
 pub(crate) mod loopback;
+pub(crate) mod pause;
+pub(crate) mod peer_notices;
 pub(crate) mod receive;
 pub(crate) mod release;
 pub(crate) mod transmit;

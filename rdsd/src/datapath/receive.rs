@@ -23,8 +23,10 @@ pub(crate) enum Progress {
     More,
     /// The connection has actions to be carried out first.
     Deferred,
-    /// A socket has no room.
-    Paused,
+    /// The socket at this port has no room.
+    Paused(u16),
+    /// The link's greeting, which is still in its inbox, is for this lane.
+    OtherLane(u8),
     /// The connection wants nothing more from this link.
     Abandoned,
     Failed(Failure),
@@ -130,6 +132,11 @@ fn dispatch(
 ) -> Option<Progress> {
     let Link { kind, id: link, conn: id, .. } = tables.links[key];
     let mut arrival = None;
+    if tables.links[key].in_handshake
+        && let Some(lane) = tables.peers[id].protocol().other_lane(Header::peek(bytes)?)
+    {
+        return Some(Progress::OtherLane(lane));
+    }
     loop {
         let header = Header::peek(bytes)?;
         let len = match header.check() {
@@ -143,10 +150,11 @@ fn dispatch(
         let mut conn = tables.peers.edit(id, txn);
         match conn.protocol.handle_frame(link, header, cx.now) {
             Verdict::Deliver => {
-                let key = conn.protocol.key();
-                let arrival = arrival.get_or_insert_with(|| Arrival::new(key, last_chance, cx));
+                let (key, from) = (conn.protocol.key(), (id, conn.protocol.has_grants()));
+                let arrival =
+                    arrival.get_or_insert_with(|| Arrival::new(key, from, last_chance, cx));
                 if !take_message(tables, txn, cx, id, arrival, header, payload) {
-                    return Some(Progress::Paused);
+                    return Some(Progress::Paused(header.destination.get()));
                 }
                 let Tables { sockets, peers, .. } = tables;
                 let alike =
@@ -163,8 +171,7 @@ fn dispatch(
             }
             Verdict::Map => {
                 cx.counters.cong_update_received += 1;
-                let remote = conn.protocol.key().remote;
-                backpressure::take_map(&mut tables.sockets, cx, remote, payload);
+                take_map(tables, cx, id, payload);
             }
             Verdict::Duplicate => cx.counters.recv_duplicates += 1,
             Verdict::Done => {}
@@ -176,6 +183,14 @@ fn dispatch(
             return Some(Progress::More);
         }
     }
+}
+
+fn take_map(tables: &mut Tables, cx: &Context, id: ConnId, map: &[u8]) {
+    let Tables { sockets, peers, .. } = tables;
+    let key = peers[id].key();
+    backpressure::take_map(sockets, cx, key.remote, map);
+    peers[id].pause.iter_mut().for_each(|pause| pause.lifted_map = None);
+    peers.review_backlogs_of_lanes(key);
 }
 
 /// Delivers a message or a notice. `false` if it must wait for room.

@@ -1,17 +1,20 @@
 //! Out of a log: segments that the peer has acknowledged, and those that will not be sent after
 //! all. Either way their sender gets the credit back.
 
+use rds_ipc::shm::record::Incoming;
+
 use super::{Context, Tables, deliver};
 use crate::counters::Counters;
-use crate::peers::Peers;
-use crate::sockets::Sockets;
-use crate::state::{Staging, Txn};
+use crate::peers::{Peers, Place, Queue};
+use crate::sockets::{Charge, Sockets};
+use crate::state::{Advance, Staging, Txn};
 use crate::table::ConnId;
 
 /// Why messages are discarded. Each reason has its counter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Why {
     Cancelled,
+    Expired,
     Linger,
     Unreachable,
 }
@@ -20,6 +23,7 @@ impl Why {
     pub(crate) fn counter(self, counters: &mut Counters) -> &mut u64 {
         match self {
             Self::Cancelled => &mut counters.send_cancelled,
+            Self::Expired => &mut counters.send_expired,
             Self::Linger => &mut counters.send_drop_linger,
             Self::Unreachable => &mut counters.send_drop_unreachable,
         }
@@ -44,7 +48,8 @@ pub(crate) fn finished(
             && let Some(socket) = sockets.numbered(origin.socket)
         {
             cx.counters.send_acknowledged += freed.count;
-            sockets.credit(socket, txn, origin.slot, freed.charge, cx.now);
+            let charge = Charge { slot: origin.slot, bytes: freed.charge, advance: freed.advance };
+            sockets.credit(socket, txn, charge, cx.now);
         }
         if txn.is_full() {
             return Staging::JournalFull;
@@ -53,29 +58,62 @@ pub(crate) fn finished(
     Staging::Done
 }
 
-/// Stages a tombstone on the segment at a position. One that is partly written is still finished.
+/// Stages the return of a segment's credit, or part of it, while the segment stays where it is.
+/// Commit before anything else is done with it.
+pub(super) fn advance(
+    sockets: &mut Sockets,
+    peers: &mut Peers,
+    txn: &mut Txn,
+    id: ConnId,
+    place: Place,
+    to: Advance,
+) {
+    let Some(segment) = peers[id].segment(place) else { return };
+    let (bytes, advance) = (segment.charge(), segment.terms().advance);
+    if let Some(origin) = segment.origin().filter(|_| advance < to)
+        && let Some(socket) = sockets.numbered(origin.socket)
+        && let Some(file) = peers.edit(id, txn).queue(place.queue, txn)
+    {
+        file.advance(place.at, to);
+        txn.add_word();
+        sockets.advance(socket, txn, Charge { slot: origin.slot, bytes, advance }, to);
+    }
+}
+
+/// Stages a tombstone on a segment. One that is partly written is still finished.
 pub(crate) fn discard(
     tables: &mut Tables,
     txn: &mut Txn,
     cx: &mut Context,
     id: ConnId,
-    at: u32,
+    place: Place,
     why: Why,
 ) {
     let Tables { sockets, peers, links } = tables;
-    let conn = peers.edit(id, txn);
-    let Some(segment) = conn.log.segment(at) else { return };
-    let (Some(origin), count, charge) = (segment.origin(), segment.count(), segment.charge())
-    else {
+    let Some(segment) = peers[id].segment(place) else { return };
+    let (Some(origin), count, terms) = (segment.origin(), segment.count(), segment.terms()) else {
         return;
     };
-    conn.log.cancel(at);
+    let charge = Charge { slot: origin.slot, bytes: segment.charge(), advance: terms.advance };
+    let (first, size, has_left) =
+        (segment.first(), segment.frames.len(), peers[id].has_left(place, &segment));
+
+    let mut conn = peers.edit(id, txn);
+    conn.queue(place.queue, txn).into_iter().for_each(|file| file.cancel(place.at));
     txn.add_word();
+    if place.queue == Queue::Log && !has_left {
+        conn.protocol.refund_room(origin.port, first, size);
+    }
+    conn.backlogs.set_due(origin.port);
     let Some(socket) = sockets.numbered(origin.socket) else { return };
     *why.counter(&mut cx.counters) += count;
-    sockets.credit(socket, txn, origin.slot, charge, cx.now);
-    if why == Why::Unreachable {
-        let to = (conn.protocol.key().remote, origin.port).into();
-        (0..count).for_each(|_| deliver::notice(sockets, links, txn, cx, socket, to));
-    }
+    sockets.credit(socket, txn, charge, cx.now);
+    let kind = match why {
+        Why::Unreachable => Incoming::UNDELIVERED,
+        Why::Expired if terms.stamped => Incoming::EXPIRED_IN_DOUBT,
+        Why::Expired => Incoming::EXPIRED,
+        Why::Cancelled | Why::Linger => return,
+    };
+    let to = (conn.protocol.key().remote, origin.port).into();
+    (0..count).for_each(|_| deliver::report(sockets, links, txn, cx, socket, (kind, to)));
 }

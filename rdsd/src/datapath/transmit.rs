@@ -52,7 +52,8 @@ pub(crate) fn prepare(
     Some(Write { conn: id, link, segments })
 }
 
-/// Adds the frames of the connection's own: its congestion map, acknowledgements and heartbeats.
+/// Adds the frames of the connection's own: its congestion map, acknowledgements, grants and
+/// heartbeats.
 #[inline]
 fn queue_control(
     sockets: &Sockets,
@@ -73,7 +74,7 @@ fn queue_control(
         let is_bound = |port| sockets.bound_to(SocketAddr::new(local, port)).is_some();
         // A ping to a kernel takes a sequence, which is stored before it is used.
         let protocol = peers.edit(id, txn).protocol;
-        if let Some(header) = protocol.poll_control(idle, || ports.next_free(is_bound), cx.now) {
+        while let Some(header) = protocol.poll_control(idle, || ports.next_free(is_bound), cx.now) {
             outbox.extend(header.bytes());
         }
         peers.ping_ports = ports;

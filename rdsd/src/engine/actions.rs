@@ -6,11 +6,14 @@ use rds_proto::connection::{Action, Connection};
 use rds_proto::transport::LinkId;
 use rds_proto::{DropReason, Failure, Time};
 
-use super::{connections, drops};
+use super::connections::{self, Sequences};
+use super::drops;
 use crate::datapath::heuristics::placement;
 use crate::datapath::receive::{self, Progress};
-use crate::datapath::{Context, Tables, commit, commit_if_full, transmit};
-use crate::state::{Committed, Txn};
+use crate::datapath::{
+    Context, Tables, commit, commit_if_full, expiry, pause, peer_notices, transmit,
+};
+use crate::state::{Committed, Staging, Txn};
 use crate::table::ConnId;
 
 /// How long a connection that only ever sent garbage stays visible in `rds-info`.
@@ -43,7 +46,7 @@ pub(super) fn run(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: Conn
 
 fn carry_out(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: ConnId, action: Action) {
     let committed = commit(tables, txn, cx);
-    let Tables { peers, links, .. } = tables;
+    let Tables { sockets, peers, links } = tables;
     let (key, kind) = (peers[id].key(), peers[id].protocol().transport());
     let mut failed: Option<(LinkId, Failure)> = None;
     match action {
@@ -61,7 +64,10 @@ fn carry_out(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: ConnId, a
         }
         Action::Up { after, .. } => {
             peers[id].start_link();
+            peers[id].expires = None;
+            peers.tell_other_lanes(id, txn, None, cx.now);
             drops::note_up(&mut peers[id], cx, after);
+            review_watchers(tables, txn, cx, id);
         }
         Action::HalfClose(link) => links.half_close(&committed, kind, link),
         Action::Finish(link) => finish_link(tables, txn, cx, id, link),
@@ -70,16 +76,36 @@ fn carry_out(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: ConnId, a
         Action::Report { failure, was_up } => {
             if was_up {
                 peers.edit(id, txn).log.abandon_shared_pages();
+                pause::end(sockets, &mut peers[id]);
+                expiry::after_drop(&mut peers[id]);
             }
             if was_up && !cx.stopping {
-                peers.tell_other_lanes(id, txn, failure.reason, cx.now);
+                peers.tell_other_lanes(id, txn, Some(failure.reason), cx.now);
             }
+            let lost_state = failure.reason == DropReason::PeerRestart && !was_up;
             drops::note_failure(&mut peers[id], cx, failure, was_up);
+            // Each lane finds that out for itself, and the first speaks for them all.
+            if lost_state && peers.lanes(key).next() == Some(id) {
+                for (socket, _) in sockets.watchers.of(key).collect::<Vec<_>>() {
+                    peer_notices::lost_state(tables, txn, cx, id, socket);
+                    commit_if_full(tables, txn, cx);
+                }
+            }
         }
         Action::Forget => forget(tables, txn, cx, id),
     }
     if let Some((link, failure)) = failed {
         tables.peers.edit(id, txn).protocol.handle_link_failed(link, failure, cx.now);
+    }
+}
+
+/// Tells the sockets that watch a connection's peer whether it is up, if they believe otherwise.
+pub(super) fn review_watchers(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: ConnId) {
+    if tables.sockets.watchers.any(tables.peers[id].key()) {
+        while peer_notices::review(tables, txn, cx, id) != Staging::Done {
+            commit(tables, txn, cx);
+        }
+        commit(tables, txn, cx);
     }
 }
 
@@ -105,7 +131,7 @@ fn finish_link(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: ConnId,
     tables.peers.edit(id, txn).protocol.handle_finished(link, cx.now);
 }
 
-fn close_link(committed: &Committed<'_>, tables: &mut Tables, id: ConnId, link: LinkId) {
+pub(super) fn close_link(committed: &Committed<'_>, tables: &mut Tables, id: ConnId, link: LinkId) {
     let kind = tables.peers[id].protocol().transport();
     if let Some(closed) = tables.links.close(committed, kind, link) {
         placement::discard(&mut tables.sockets, &closed);
@@ -118,7 +144,7 @@ fn forget(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: ConnId) {
         return;
     }
     if protocol.history().counts().keys().copied().all(is_routine) {
-        connections::remove(tables, txn, cx, id);
+        connections::remove(tables, txn, cx, id, Sequences::Kept);
     } else {
         tables.peers[id].expires = Some(cx.now + KEEP_STRANGER);
     }

@@ -103,7 +103,8 @@ impl Engine {
     pub fn check_route(&mut self, number: SocketNumber, to: IpAddr) -> Result<(), Refusal> {
         let id = self.bound_id(number)?;
         let Self { tables, txn, cx, .. } = self;
-        let conn = routes::for_socket(tables, txn, cx, id, to.to_canonical())?;
+        let (conn, _) =
+            routes::for_socket(tables, txn, cx, id, to.to_canonical(), routes::Limit::Strict)?;
         actions::run(tables, txn, cx, conn);
         Ok(())
     }
@@ -144,10 +145,11 @@ impl Engine {
         teardown::reset(&mut self.tables, &mut self.txn, &mut self.cx, failure)
     }
 
-    /// How many connections are up, and how many there are.
+    /// How many connections are up, and how many there are that anything needs.
     pub fn connections_up(&self) -> (usize, usize) {
         let peers = &self.tables.peers;
-        (peers.iter().filter(|(_, conn)| conn.protocol().state() == State::Up).count(), peers.len())
+        let up = peers.iter().filter(|(_, conn)| conn.protocol().state() == State::Up).count();
+        (up, peers.iter().filter(|(_, conn)| !conn.is_unused()).count())
     }
 
     /// Starts an orderly stop. It is over when [`Engine::has_links`] is false.

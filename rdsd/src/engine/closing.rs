@@ -6,7 +6,7 @@ use super::discard::Filter;
 use super::sending;
 use crate::datapath::heuristics::placement;
 use crate::datapath::release::Why;
-use crate::datapath::{Context, Tables, backpressure, commit};
+use crate::datapath::{Context, Tables, backpressure, commit, grants, pause};
 use crate::sockets::Fault;
 use crate::state::Txn;
 use crate::table::SocketId;
@@ -60,12 +60,13 @@ pub(super) fn close(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: So
     placement::evict(sockets, links, id);
     // The port is about to be somebody else's, so it must not stay marked.
     sockets.stop_awaiting(id);
+    grants::close_port(sockets, peers, id);
     backpressure::set_congested(&committed, sockets, peers, cx, id, false);
     cx.counters.recv_drop_unread += sockets.close(&committed, id, &cx.folder, cx.clock.uptime());
     // If this drain stops at its budget or for want of room, later turns carry on with it.
     sockets.watch(id, cx.now);
     let _ = sending::drain(tables, txn, cx, id, None);
-    backpressure::resume_all(&mut tables.peers, &mut tables.links, cx.now);
+    pause::resume_all(&mut tables.peers, &mut tables.links, cx.now);
     remove_if_finished(tables, txn, cx, id);
 }
 

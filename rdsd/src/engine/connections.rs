@@ -1,11 +1,11 @@
 //! Adding connections to their table and removing them, with what that means for the others.
 
-use rds_ipc::shm::Routes;
-use rds_proto::connection::{Connection, Durable, Settings};
+use rds_ipc::shm::{MAX_DESTINATIONS, Routes};
+use rds_proto::connection::{Connection, Durable, Peer, Settings};
 use rds_proto::{ConnKey, DropReason, Failure, TransportKind};
 
 use crate::config::Config;
-use crate::datapath::{Context, Tables, backpressure, commit};
+use crate::datapath::{Context, Tables, backlog, backpressure, commit, commit_if_full, grants};
 use crate::state::{Log, Txn};
 use crate::table::ConnId;
 
@@ -41,14 +41,47 @@ pub(super) fn insert(
     id
 }
 
+/// What becomes of the sequence numbers of a connection that is removed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Sequences {
+    /// They are there again if the peer returns.
+    Kept,
+    Lost,
+}
+
 /// For a connection with no links and no messages.
-pub(super) fn remove(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: ConnId) {
+pub(super) fn remove(
+    tables: &mut Tables,
+    txn: &mut Txn,
+    cx: &mut Context,
+    id: ConnId,
+    sequences: Sequences,
+) {
+    for port in tables.peers[id].backlogs().ports().collect::<Vec<_>>() {
+        // Frees the segments that were discarded.
+        while tables.peers.edit(id, txn).promote(port, txn).is_ok() {
+            commit_if_full(tables, txn, cx);
+        }
+        let committed = commit(tables, txn, cx);
+        backlog::drop_empty(&committed, tables, cx, id, port);
+    }
     let committed = commit(tables, txn, cx);
     let Tables { sockets, peers, links } = tables;
-    let (remote, wanted) = (peers[id].key().remote, peers[id].protocol().is_wanted());
-    peers.remove(&committed, id, &cx.folder);
+    grants::void(sockets, peers, id, cx.now);
+    let Some(conn) = peers.remove(&committed, id, &cx.folder) else { return };
+    let (key, wanted) = (conn.key(), conn.protocol().is_wanted());
+    if sequences == Sequences::Kept && conn.protocol().durable().peer != Peer::Unknown {
+        peers.retired.keep(key, conn.log(), cx.config.limits.connections as usize, &cx.folder);
+    } else {
+        cx.folder.remove(conn.log().id());
+    }
+    if peers.lanes(key).next().is_none() {
+        sockets.watchers.remove_peer(key);
+    }
+    let remote = key.remote;
     // Nothing would ever clear the ports in its peer's map.
     if wanted
+        && sockets.maps.ports(remote) > 0
         && links.listeners.serving(remote).is_none()
         && !peers.iter().any(|(_, other)| other.key().remote == remote)
     {
@@ -61,8 +94,9 @@ pub(super) fn remove(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: C
 /// Tells the clients how long to spin, and which destinations are refused.
 pub(super) fn publish_settings(tables: &Tables, config: &Config) {
     let served: Vec<_> = tables.links.listeners.iter().map(|(address, _)| address).collect();
-    // With a wide margin: many sockets can add a destination before the engine has seen any.
-    let near_limit = 2 * tables.peers.len() + 64 >= config.limits.connections as usize;
+    // With a wide margin: a socket can add all its destinations before the engine has seen any.
+    let margin = tables.peers.len().max(MAX_DESTINATIONS) + 64;
+    let near_limit = tables.peers.len() + margin >= config.limits.connections as usize;
     let routes = Routes::new(&served, &config.peers.allow, near_limit);
     tables.sockets.maps.publish_settings(config.spin.max, routes);
 }

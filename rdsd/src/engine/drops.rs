@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use rds_ipc::control::{EventKind, Refusal, RefusalCode};
-use rds_proto::{ConnKey, Failure};
+use rds_proto::{ConnKey, DropReason, Failure};
 
 use crate::datapath::Context;
 use crate::links::Listeners;
@@ -68,6 +68,23 @@ pub(super) fn note_listener_failure(
     listeners.record_failure(local, failure, cx.now);
     let reason = reason.into();
     cx.hub.publish(EventKind::ConnectFailed { local, remote, tos: 0, reason, code, detail });
+}
+
+/// An incoming link was turned away by `peers.allow` or a limit.
+pub(super) fn note_refused_link(
+    listeners: &mut Listeners,
+    cx: &mut Context,
+    key: ConnKey,
+    why: String,
+) {
+    cx.counters.conn_refused += 1;
+    note_listener_failure(
+        listeners,
+        cx,
+        key.local,
+        Some(key.remote),
+        DropReason::PeerRefused.with(why),
+    );
 }
 
 pub(super) fn note_refusal(cx: &mut Context, refusal: &Refusal) {

@@ -2,11 +2,11 @@
 
 use rds_ipc::control::EventKind;
 use rds_proto::transport::{Event, LinkId};
-use rds_proto::{ConnKey, DropReason, TransportKind};
+use rds_proto::{ConnKey, TransportKind};
 
-use super::{actions, connections, drops, routes};
+use super::{actions, connections, drops, lanes, routes};
 use crate::datapath::receive::{self, Progress};
-use crate::datapath::{Context, Tables, backpressure, commit};
+use crate::datapath::{Context, Tables, commit, pause};
 use crate::links::{Link, Links};
 use crate::state::Txn;
 use crate::table::LinkKey;
@@ -92,16 +92,7 @@ fn take_link(
         Ok(conn) => conn,
         Err(why) => {
             tables.links.reject(kind, link);
-            cx.counters.conn_refused += 1;
-            let (listeners, failure) =
-                (&mut tables.links.listeners, DropReason::PeerRefused.with(why));
-            return drops::note_listener_failure(
-                listeners,
-                cx,
-                key.local,
-                Some(key.remote),
-                failure,
-            );
+            return drops::note_refused_link(&mut tables.links.listeners, cx, key, why);
         }
     };
     tables.links.insert_incoming(kind, link, conn);
@@ -134,14 +125,22 @@ pub(super) fn serve_links(tables: &mut Tables, txn: &mut Txn, cx: &mut Context) 
         let progress = receive::read(tables, txn, cx, key, false);
         commit(tables, txn, cx);
         match progress {
-            Progress::Drained | Progress::Abandoned => {}
+            // Another link of the connection may be the one that is paused.
+            Progress::Drained if tables.peers.paused.ids.contains(conn) => {}
+            Progress::Drained => pause::end(&mut tables.sockets, &mut tables.peers[conn]),
+            Progress::Abandoned => {}
+            Progress::OtherLane(tos) => lanes::hand_over(tables, txn, cx, key, tos),
             Progress::More | Progress::Deferred => _ = tables.links.readable.add(key),
-            Progress::Paused => backpressure::pause(&mut tables.peers, cx, conn),
+            Progress::Paused(port) => {
+                pause::begin(&mut tables.sockets, &mut tables.peers, cx, conn, port)
+            }
             Progress::Failed(failure) => {
                 tables.peers.edit(conn, txn).protocol.handle_link_failed(link, failure, cx.now);
             }
         }
-        tables.peers.pending.add(conn);
+        if tables.peers.contains(conn) {
+            tables.peers.pending.add(conn);
+        }
         actions::run(tables, txn, cx, conn);
     }
 }

@@ -12,7 +12,9 @@ mod connections;
 mod discard;
 mod drops;
 mod handle;
+mod idle;
 mod inbound;
+mod lanes;
 mod opening;
 mod outbound;
 mod reconfigure;
@@ -23,6 +25,7 @@ mod sending;
 mod startup;
 mod sweep;
 mod teardown;
+mod tending;
 
 use std::rc::Rc;
 use std::time::SystemTime;
@@ -40,7 +43,7 @@ use crate::clock::Clock;
 use crate::config::Config;
 use crate::counters::Counters;
 use crate::datapath::heuristics::{Heuristic, Heuristics};
-use crate::datapath::{Context, Tables, backpressure, commit};
+use crate::datapath::{Context, Tables, commit, pause};
 use crate::events::Hub;
 use crate::links::{Links, Transports};
 use crate::peers::Peers;
@@ -158,8 +161,9 @@ impl Engine {
         }
         let Tables { sockets, peers, links } = tables;
         sockets.retry_stalled(cx.now);
+        peers.retry_stalled(cx.now);
         if peers.paused.timer.take_due(cx.now) {
-            backpressure::resume_all(peers, links, cx.now);
+            pause::resume_all(peers, links, cx.now);
         }
         cx.heuristics.coalescer.tick_if_due(sockets, peers, cx.now);
         sweep.run_if_due(tables, txn, cx);

@@ -1,6 +1,6 @@
 //! The half of a turn that goes from sockets to links.
 
-use super::{actions, closing, discard, sending};
+use super::{actions, closing, discard, sending, tending};
 use crate::counters::Counters;
 use crate::datapath::{Context, Tables, backpressure, commit, commit_if_full, loopback, transmit};
 use crate::state::Txn;
@@ -51,11 +51,14 @@ pub(super) fn serve_connections(tables: &mut Tables, txn: &mut Txn, cx: &mut Con
     }
     let batch = tables.peers.take_pending();
     for &id in &batch {
-        if tables.peers.contains(id) && tables.peers[id].is_same_host() {
-            loopback::deliver_log(tables, txn, cx, id);
-        }
         actions::run(tables, txn, cx, id);
+        if tables.peers.contains(id) && tables.peers[id].needs_tending() {
+            tending::tend(tables, txn, cx, id);
+        }
         if tables.peers.contains(id) {
+            if tables.peers[id].is_same_host() {
+                loopback::deliver_log(tables, txn, cx, id);
+            }
             discard::free_finished(tables, txn, cx, id);
         }
         commit_if_full(tables, txn, cx);

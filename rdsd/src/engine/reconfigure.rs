@@ -95,7 +95,7 @@ fn check_addresses(
     if let Some(bound) = open.filter_map(|(_, socket)| socket.address).find(|at| is_lost(at.ip())) {
         return Err(format!("a socket is bound to {bound}; `rds-info -k` shows whose"));
     }
-    match stranded(peers, old, new).into_iter().find(|&id| peers[id].log().queued() > 0) {
+    match stranded(peers, old, new).into_iter().find(|&id| peers[id].has_messages()) {
         Some(id) => Err(format!("{} still has messages to deliver", peers[id].key())),
         None => Ok(()),
     }

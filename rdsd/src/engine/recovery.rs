@@ -4,18 +4,41 @@ use std::io;
 use std::sync::atomic::Ordering::SeqCst;
 
 use anyhow::Context as _;
-use rds_proto::connection::Peer;
-use rds_proto::{DropReason, TransportKind};
+use rds_proto::connection::{Durable, Peer};
+use rds_proto::{ConnKey, DropReason, TransportKind};
 use rustc_hash::FxHashMap;
 
-use super::{closing, connections};
+use super::{closing, connections, discard};
+use crate::datapath::release::Why;
 use crate::datapath::{Context, Tables, backpressure, commit, commit_if_full};
-use crate::sockets::{self, CongestionMaps, Socket};
-use crate::state::{FileId, Folder, Journal, Kind, Log, Txn, damaged, is_damage};
-use crate::table::SocketId;
+use crate::sockets::{self, Charge, CongestionMaps, Socket};
+use crate::state::{FileId, Folder, Journal, Kind, Log, Note, Txn, damaged, is_damage};
+use crate::table::{ConnId, SocketId};
 
-/// By socket number, the slot and the charge of each segment that it has in logs.
-type Charges = FxHashMap<u64, Vec<(u16, u64)>>;
+/// What the logs say that is needed later in the take-over.
+#[derive(Debug, Default)]
+struct Found {
+    /// By socket number, the charge of each segment that it has in logs and backlogs.
+    charges: FxHashMap<u64, Vec<Charge>>,
+    backlogs: Vec<(ConnKey, Log)>,
+    /// The host has booted since the folder was last used.
+    rebooted: bool,
+}
+
+impl Found {
+    fn note_charges(&mut self, log: &Log) {
+        for (_, segment) in log.segments() {
+            if let Some(origin) = segment.origin() {
+                let charge = Charge {
+                    slot: origin.slot,
+                    bytes: segment.charge(),
+                    advance: segment.terms().advance,
+                };
+                self.charges.entry(origin.socket).or_default().push(charge);
+            }
+        }
+    }
+}
 
 /// Opens the journal and the congestion maps, or starts afresh if they cannot be used.
 pub(super) fn open_shared_files(folder: &Folder) -> io::Result<(Journal, CongestionMaps)> {
@@ -75,12 +98,15 @@ pub(super) fn take_over(
     files.last().inspect(|id| txn.journal().skip_past(id.number));
     let (last_boot, boot) = (txn.journal().boot(), cx.clock.boot_id());
     let rebooted = last_boot != 0 && boot != 0 && last_boot != boot;
-    let mut charges = Charges::default();
+    let mut found = Found { rebooted, ..Found::default() };
     for kind in [Kind::Log, Kind::Daemon] {
+        if kind == Kind::Daemon {
+            take_backlogs(tables, txn, cx, &mut found)?;
+        }
         for &id in files.iter().filter(|id| id.kind == kind) {
             let result = match kind {
-                Kind::Log => take_connection(tables, txn, cx, id.number, rebooted, &mut charges),
-                _ => take_socket(tables, txn, cx, id.number, &charges),
+                Kind::Log => take_log(tables, txn, cx, id.number, &mut found),
+                _ => take_socket(tables, txn, cx, id.number, &found),
             };
             match result {
                 Err(error) if is_damage(&error) => set_aside(&cx.folder, id, &error)?,
@@ -89,6 +115,9 @@ pub(super) fn take_over(
                 })?,
             }
         }
+    }
+    for id in tables.peers.select(|_| true) {
+        resume_connection(tables, txn, cx, id, rebooted);
     }
     let is_leftover = |id: &&FileId| {
         matches!(id.kind, Kind::Client | Kind::Descriptor)
@@ -100,36 +129,87 @@ pub(super) fn take_over(
     txn.journal().set_boot(boot);
     let (sockets, connections) = (tables.sockets.len(), tables.peers.len());
     if sockets + connections > 0 {
-        let queued_bytes: usize = tables.peers.iter().map(|(_, conn)| conn.log().queued()).sum();
+        let queued_bytes: usize = tables
+            .peers
+            .iter()
+            .map(|(_, conn)| conn.log().queued() + conn.backlogs().queued())
+            .sum();
         tracing::info!(sockets, connections, queued_bytes, "took over the state");
     }
     Ok(())
+}
+
+fn take_log(
+    tables: &mut Tables,
+    txn: &mut Txn,
+    cx: &mut Context,
+    number: u64,
+    found: &mut Found,
+) -> io::Result<()> {
+    let (log, key, durable) = Log::open(&cx.folder, number)?;
+    if log.has_note(Note::Backlog) {
+        found.backlogs.push((key, log));
+    } else if log.has_note(Note::Retired) && log.is_empty() && found.rebooted {
+        cx.folder.remove(log.id());
+    } else if log.has_note(Note::Retired) && log.is_empty() {
+        tables.peers.retired.keep(key, &log, cx.config.limits.connections as usize, &cx.folder);
+    } else if tables.peers.find(key).is_some() {
+        return Err(damaged("another file has the same connection"));
+    } else if log.is_empty()
+        && !log.has_note(Note::ReportedDown)
+        && (durable.peer == Peer::Unknown || carrier(tables, cx, key) == Some(TransportKind::Loop))
+    {
+        cx.folder.remove(log.id());
+    } else {
+        let id = take_connection(tables, txn, cx, (log, key, durable), found.rebooted)?;
+        found.note_charges(tables.peers[id].log());
+    }
+    Ok(())
+}
+
+/// Gives each backlog to its connection, which is made afresh if it had nothing else to keep.
+fn take_backlogs(
+    tables: &mut Tables,
+    txn: &mut Txn,
+    cx: &mut Context,
+    found: &mut Found,
+) -> io::Result<()> {
+    for (key, file) in std::mem::take(&mut found.backlogs) {
+        let Some(origin) = file.segments().find_map(|(_, segment)| segment.origin()) else {
+            cx.folder.remove(file.id());
+            continue;
+        };
+        let id = match tables.peers.find(key) {
+            Some(id) => id,
+            None => {
+                let durable = Durable::new(cx.random.u32(..));
+                let log = Log::create(&cx.folder, txn.journal().take_number(), key, &durable)?;
+                take_connection(tables, txn, cx, (log, key, durable), false)?
+            }
+        };
+        found.note_charges(&file);
+        let conn = tables.peers.edit(id, txn);
+        file.segments().for_each(|(_, segment)| conn.expiry.note(segment.terms()));
+        conn.protocol.recall_no_room(origin.port);
+        conn.backlogs.recover(origin.port, file);
+        commit_if_full(tables, txn, cx);
+    }
+    Ok(())
+}
+
+fn carrier(tables: &Tables, cx: &Context, key: ConnKey) -> Option<TransportKind> {
+    tables.links.listeners.transport_between(key.local, key.remote, &cx.config.peers).ok()
 }
 
 fn take_connection(
     tables: &mut Tables,
     txn: &mut Txn,
     cx: &mut Context,
-    number: u64,
+    (log, key, mut durable): (Log, ConnKey, Durable),
     rebooted: bool,
-    charges: &mut Charges,
-) -> io::Result<()> {
-    let (log, key, mut durable) = Log::open(&cx.folder, number)?;
-    if tables.peers.find(key).is_some() {
-        return Err(damaged("another file has the same connection"));
-    }
-    let listeners = &tables.links.listeners;
-    let carrier = listeners.transport_between(key.local, key.remote, &cx.config.peers).ok();
+) -> io::Result<ConnId> {
+    let (listeners, carrier) = (&tables.links.listeners, carrier(tables, cx, key));
     let same_host = carrier == Some(TransportKind::Loop);
-    if log.queued() == 0 && (same_host || durable.peer == Peer::Unknown) {
-        cx.folder.remove(log.id());
-        return Ok(());
-    }
-    for (_, segment) in log.segments() {
-        if let Some(origin) = segment.origin() {
-            charges.entry(origin.socket).or_default().push((origin.slot, segment.charge()));
-        }
-    }
     if same_host && durable.peer != Peer::Unknown {
         // The peer's address has come to this host, and its old count means nothing here.
         (durable.peer, durable.next_rx) = (Peer::Unknown, 0);
@@ -153,7 +233,31 @@ fn take_connection(
     }
     protocol.want(cx.now);
     commit_if_full(tables, txn, cx);
-    Ok(())
+    Ok(id)
+}
+
+/// What had to wait for the sockets.
+fn resume_connection(
+    tables: &mut Tables,
+    txn: &mut Txn,
+    cx: &mut Context,
+    id: ConnId,
+    rebooted: bool,
+) {
+    let key = tables.peers[id].key();
+    if tables.peers[id].log().has_note(Note::ReportedDown) {
+        let watchers = &mut tables.sockets.watchers;
+        for (socket, _) in watchers.of(key).collect::<Vec<_>>() {
+            watchers.set_told_down(key, socket, true);
+        }
+    }
+    if rebooted {
+        // Deadlines count from the boot that they were set in.
+        commit(tables, txn, cx);
+        let dated = tables.peers[id].segments().filter(|(_, s)| s.terms().deadline.is_some());
+        let places = dated.map(|(place, _)| place).collect();
+        discard::places(tables, txn, cx, id, Why::Expired, places);
+    }
 }
 
 fn take_socket(
@@ -161,10 +265,11 @@ fn take_socket(
     txn: &mut Txn,
     cx: &mut Context,
     number: u64,
-    charges: &Charges,
+    found: &Found,
 ) -> io::Result<()> {
-    let charges = charges.get(&number).map_or(&[][..], Vec::as_slice);
+    let charges = found.charges.get(&number).map_or(&[][..], Vec::as_slice);
     let (mut socket, mut fault) = Socket::recover(&cx.folder, number, charges)?;
+    socket.from_earlier_boot = found.rebooted;
     let port_taken = socket.address.is_some_and(|bound| tables.sockets.bound_to(bound).is_some());
     if socket.closed_at().is_none() && !port_taken {
         fault = socket.reconnect(&cx.folder)?.or(fault);
@@ -187,6 +292,7 @@ fn resume_socket(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: Socke
     if sockets[id].send_head().is_trimming() {
         sockets.trim(&committed, id);
     }
+    sockets.review_watcher(id);
     let was_congested = sockets[id].page.congested.swap(0, SeqCst) != 0;
     sockets.wake_after_restart(&committed, id);
     if was_congested && !sockets.is_relieved(id) {

@@ -16,9 +16,12 @@ use rds_proto::connection::{Entry, History, State};
 use crate::datapath::heuristics::placement;
 use crate::datapath::{Context, Tables};
 use crate::links::Links;
-use crate::peers::Peers;
+use crate::peers::{Peers, Place, Queue};
 use crate::sockets::{Socket, Sockets};
 use crate::table::ConnId;
+
+/// How many of the ports that a connection waits for are listed.
+const WAITING_PORTS: usize = 16;
 
 /// Turns the engine's monotonic times into dates.
 #[derive(Clone, Copy)]
@@ -115,12 +118,21 @@ fn daemon_details(_cx: &Context) -> DaemonDetails {
     DaemonDetails::default()
 }
 
-fn socket_details(_socket: &Socket) -> SocketDetails {
-    SocketDetails::default()
+fn socket_details(socket: &Socket) -> SocketDetails {
+    let mut details = SocketDetails::default();
+    details.stalled = socket.stalled.filter(|_| socket.has_unsent()).map(Into::into);
+    details
 }
 
-fn connection_details(_peers: &Peers, _id: ConnId) -> ConnectionDetails {
-    ConnectionDetails::default()
+fn connection_details(peers: &Peers, id: ConnId) -> ConnectionDetails {
+    let (conn, mut details) = (&peers[id], ConnectionDetails::default());
+    details.grants = conn.protocol().has_grants();
+    details.paused_port =
+        conn.pause.as_ref().filter(|_| peers.paused.ids.contains(id)).map(|pause| pause.port);
+    details.waiting_bytes = conn.backlogs().queued() as u64;
+    details.waiting_ports = conn.backlogs().ports().take(WAITING_PORTS).collect();
+    details.dormant = conn.is_unused();
+    details
 }
 
 fn connection_report(
@@ -155,7 +167,7 @@ fn connection_report(
         peer: if conn.is_same_host() { "rdsd".into() } else { protocol.durable().peer.to_string() },
         next_tx: protocol.durable().next_tx,
         next_rx: protocol.durable().next_rx,
-        queued_bytes: conn.log().queued() as u64,
+        queued_bytes: (conn.log().queued() + conn.backlogs().queued()) as u64,
         sending: link.is_some() && !conn.is_all_written(),
         paused: peers.paused.ids.contains(id),
         congested_ports: sockets.maps.ports(key.remote),
@@ -199,15 +211,15 @@ fn queues(sockets: &Sockets, peers: &Peers) -> Queues {
     }
     for (_, conn) in peers.iter() {
         let (key, mut written) = (conn.key(), conn.protocol().primary().is_some());
-        for (at, segment) in conn.log().segments() {
-            written &= at != conn.cursor().position();
+        for (Place { queue, at }, segment) in conn.segments() {
+            written &= queue == Queue::Log && at != conn.cursor().position();
             let mut messages =
                 segment.messages().filter(|_| segment.origin().is_some()).map(|(header, _)| {
                     QueuedMessage {
                         local: (key.local, header.source.get()).into(),
                         remote: (key.remote, header.destination.get()).into(),
                         tos: key.tos,
-                        sequence: header.sequence.get(),
+                        sequence: if queue == Queue::Log { header.sequence.get() } else { 0 },
                         bytes: header.len.get(),
                     }
                 });

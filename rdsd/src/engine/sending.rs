@@ -1,9 +1,10 @@
 //! Draining one socket's send ring: the `admit` stage, with the routes that it asks for.
 
 use rds_ipc::control::RefusalCode;
+use rds_ipc::shm::record::Incoming;
 
 use super::discard::{self, Filter};
-use super::routes;
+use super::routes::{self, Limit};
 use crate::datapath::admit::{self, Drain, Stop, Unrouted};
 use crate::datapath::{Context, Tables, commit, commit_if_full, deliver};
 use crate::sockets::{DAMAGED, Fault};
@@ -33,14 +34,18 @@ pub(super) fn drain(
     let streaming = sorted.unwrap_or(drain.streaming);
     cx.heuristics.coalescer.after_drain(&mut tables.peers, txn, streaming, emptied, cx.now);
     commit(tables, txn, cx);
-    match stop {
+    let cause = match stop {
         _ if !tables.sockets[id].client.is_intact() => return Err(DAMAGED),
         Stop::Fault(fault) => return Err(fault),
-        Stop::NoRoom => {
-            cx.counters.send_stalls += 1;
-            tables.sockets.stall(id, cx.now);
-        }
-        Stop::Done | Stop::Ask(_) => {}
+        Stop::NoRoom(cause) => Some(cause),
+        Stop::Done | Stop::Ask(_) => None,
+    };
+    cx.counters.send_stalls += u64::from(cause.is_some());
+    if tables.sockets.set_stalled(id, cause, cx.now)
+        && let Some(suppressed) = cx.throttle.admit(cx.now)
+    {
+        let (bound, cause) = (drain.source, cause.unwrap_or_default());
+        tracing::warn!(%bound, suppressed, "a socket's messages wait: {cause}");
     }
     Ok(())
 }
@@ -56,9 +61,9 @@ fn in_order(
     // A sort that failed has taken its messages back, and left their connections staged.
     commit(tables, txn, cx);
     loop {
-        match admit::copy(&mut tables.sockets, &mut tables.peers, txn, &mut cx.counters, drain) {
+        match admit::copy(&mut tables.sockets, &mut tables.peers, txn, cx, drain) {
             Stop::Ask(message) if decide(tables, txn, cx, drain, message, filter) => {}
-            Stop::Ask(_) => return Stop::NoRoom,
+            Stop::Ask(_) => return Stop::NoRoom("no connection can be made for its next message"),
             stop => return stop,
         }
         commit_if_full(tables, txn, cx);
@@ -81,14 +86,18 @@ fn decide(
         admit::skip(&mut tables.sockets, txn, cx, drain, message);
         return true;
     }
-    match routes::for_socket(tables, txn, cx, drain.socket, to.ip()) {
-        Ok(conn) => admit::route(&mut tables.sockets, txn, drain, message, conn),
+    match routes::for_socket(tables, txn, cx, drain.socket, to.ip(), Limit::Stretched) {
+        Ok(route) => {
+            admit::route(&mut tables.sockets, txn, drain, message, route);
+            tables.sockets.note_peer(drain.socket, to.ip());
+        }
         Err(refusal) if refusal.code == RefusalCode::Unreachable => {
             cx.counters.send_drop_unreachable += 1;
             if let Some(suppressed) = cx.throttle.admit(cx.now) {
                 tracing::warn!(%to, suppressed, "discarded a message: {}", refusal.message);
             }
-            deliver::notice(&mut tables.sockets, &mut tables.links, txn, cx, drain.socket, to);
+            let what = (Incoming::UNDELIVERED, to);
+            deliver::report(&mut tables.sockets, &mut tables.links, txn, cx, drain.socket, what);
             admit::skip(&mut tables.sockets, txn, cx, drain, message);
         }
         Err(_) => return false,
@@ -96,7 +105,7 @@ fn decide(
     true
 }
 
-/// Discards a socket's messages that match a filter, in logs and in its ring.
+/// Discards a socket's messages that match a filter, in logs, backlogs and its ring.
 pub(super) fn discard(
     tables: &mut Tables,
     txn: &mut Txn,
@@ -107,7 +116,7 @@ pub(super) fn discard(
     let socket = &tables.sockets[id];
     let (number, local) = (socket.number, socket.address.map(|bound| bound.ip()));
     let involved = tables.peers.select(|conn| {
-        conn.log().queued() > 0
+        conn.has_messages()
             && Some(conn.key().local) == local
             && filter.to.is_none_or(|to| to.ip() == conn.key().remote)
     });

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use rds_proto::Time;
 
-use super::{closing, connections};
+use super::closing;
+use super::idle::IdleConnections;
 use crate::datapath::heuristics::placement;
 use crate::datapath::{Context, Tables, backpressure, commit};
 use crate::state::Txn;
@@ -21,6 +22,7 @@ pub(super) struct Sweep {
     next_probe: usize,
     /// The sockets to look at. It is kept between sweeps only for its memory.
     chosen: Vec<SocketId>,
+    idle: IdleConnections,
     short_of_space: bool,
 }
 
@@ -41,7 +43,7 @@ impl Sweep {
         if full {
             self.due = cx.now + PERIOD;
             self.sweep_sockets(tables, txn, cx);
-            sweep_connections(tables, txn, cx);
+            self.idle.review(tables, txn, cx);
             tables.links.trim();
             cx.heuristics.sorter.trim();
             self.check_space(cx);
@@ -110,6 +112,7 @@ fn trim_socket(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: SocketI
     let committed = commit(tables, txn, cx);
     let Tables { sockets, links, .. } = tables;
     placement::evict(sockets, links, id);
+    sockets.review_watcher(id);
     sockets.trim(&committed, id);
     sockets.repair_token(&committed, id);
     // A sender may have found no page to grow its ring by, which nothing else would announce.
@@ -121,15 +124,4 @@ fn trim_socket(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: SocketI
     if tables.sockets.has_work(id) || tables.sockets[id].congested {
         tables.sockets.watch(id, cx.now);
     }
-}
-
-fn sweep_connections(tables: &mut Tables, txn: &mut Txn, cx: &mut Context) {
-    let committed = commit(tables, txn, cx);
-    for (_, conn) in tables.peers.iter_mut() {
-        conn.trim(&committed);
-    }
-    let expired = tables
-        .peers
-        .select(|conn| conn.expires.is_some_and(|at| at <= cx.now) && !conn.protocol().is_wanted());
-    expired.into_iter().for_each(|id| connections::remove(tables, txn, cx, id));
 }

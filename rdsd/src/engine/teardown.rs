@@ -2,7 +2,8 @@
 
 use rds_proto::{ConnKey, Failure, TransportKind};
 
-use super::{actions, connections, discard};
+use super::connections::{self, Sequences};
+use super::{actions, discard};
 use crate::datapath::release::Why;
 use crate::datapath::{Context, Tables};
 use crate::state::Txn;
@@ -33,6 +34,36 @@ pub(super) fn destroy(
     id: ConnId,
     failure: &Failure,
 ) {
+    if close_links(tables, txn, cx, id, failure) {
+        discard::segments(tables, txn, cx, id, Why::Unreachable, |_| true);
+        connections::remove(tables, txn, cx, id, Sequences::Lost);
+    }
+}
+
+/// Removes a connection that has no messages, and keeps its sequence numbers.
+pub(super) fn forget(
+    tables: &mut Tables,
+    txn: &mut Txn,
+    cx: &mut Context,
+    id: ConnId,
+    failure: &Failure,
+) {
+    if close_links(tables, txn, cx, id, failure) {
+        // A kernel's last frames may have been pings, whose answers are now in the log.
+        discard::segments(tables, txn, cx, id, Why::Unreachable, |_| true);
+        connections::remove(tables, txn, cx, id, Sequences::Kept);
+    }
+    cx.counters.conn_forgotten += 1;
+}
+
+/// Returns whether the connection still exists.
+fn close_links(
+    tables: &mut Tables,
+    txn: &mut Txn,
+    cx: &mut Context,
+    id: ConnId,
+    failure: &Failure,
+) -> bool {
     actions::tell(tables, txn, cx, id, |protocol, now| {
         protocol.shut_down(failure.clone(), now);
         // There is no time for an orderly close.
@@ -40,10 +71,7 @@ pub(super) fn destroy(
             protocol.handle_link_failed(link, failure.clone(), now);
         }
     });
-    if tables.peers.contains(id) {
-        discard::segments(tables, txn, cx, id, Why::Unreachable, |_| true);
-        connections::remove(tables, txn, cx, id);
-    }
+    tables.peers.contains(id)
 }
 
 /// Stops listening, and starts to close every link in good order.

@@ -45,7 +45,7 @@ pub(crate) struct Link {
     /// Bytes written in all.
     pub(crate) written: u64,
     /// It came in, and has not sent a whole frame yet.
-    in_handshake: bool,
+    pub(crate) in_handshake: bool,
     /// `written` at the last sweep.
     swept: u64,
 }
@@ -150,6 +150,13 @@ impl Links {
         id: LinkId,
     ) -> Result<(), Failure> {
         self.transports.get(kind).accept(id)
+    }
+
+    /// Gives an incoming TCP link to the connection of the lane that its greeting has named.
+    pub(crate) fn move_to_lane(&mut self, key: LinkKey, conn: ConnId, tos: u8) {
+        let link = &mut self.rows[key];
+        link.conn = conn;
+        self.transports.get(link.kind).set_tos(link.id, tos);
     }
 
     /// Turns away an incoming link that has no row.

@@ -100,7 +100,7 @@ impl Listeners {
         }
     }
 
-    /// The connection that would carry a socket's messages.
+    /// The connection that would carry a socket's messages, if the peer takes its lane.
     pub(crate) fn key_for(
         &self,
         local: IpAddr,
@@ -108,7 +108,7 @@ impl Listeners {
         tos: u8,
         allowed: &config::Peers,
     ) -> Result<ConnKey, Refusal> {
-        let lanes = self.transport_between(local, remote, allowed)?.has_lanes();
+        let lanes = self.transport_between(local, remote, allowed)? != TransportKind::Loop;
         Ok(ConnKey { local, remote, tos: if lanes { tos } else { 0 } })
     }
 

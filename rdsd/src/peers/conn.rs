@@ -1,14 +1,19 @@
 //! One row of the table: a connection's state machine, its log, and how far that is written.
 
+use std::collections::BTreeSet;
 use std::io::IoSlice;
 use std::net::IpAddr;
+use std::num::NonZeroU64;
+use std::time::Duration;
 
 use rds_proto::connection::{Action, Connection, Flight, Settings};
 use rds_proto::cursor::{MAX_SEGMENTS, SendCursor, Stamped};
+use rds_proto::grants::Event;
 use rds_proto::wire::{Header, flag};
 use rds_proto::{ConnKey, Time, TransportKind};
 
-use crate::state::{Committed, Log, Origin, is_underused};
+use super::{Backlogs, Queue};
+use crate::state::{Advance, Committed, Folder, Log, Origin, Terms, Txn, is_underused};
 use crate::throttle::Throttle;
 
 /// Answers that may wait in one log. A peer that pings and never acknowledges gets no more.
@@ -36,10 +41,49 @@ pub(crate) struct Traffic {
     pub(crate) retransmitted: u64,
 }
 
+/// When a connection's messages must be looked at for their deadlines.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Expiry {
+    /// No message that can still be held back has an earlier deadline.
+    pub(crate) earliest: Option<NonZeroU64>,
+    /// Messages were past their deadline on the present link. They expire if that drops.
+    pub(crate) overdue: bool,
+    /// When to wake for `earliest`.
+    pub(crate) due: Option<Time>,
+    /// The next search of all the queues is not before this.
+    pub(crate) search_after: Time,
+}
+
+impl Expiry {
+    #[inline]
+    pub(crate) fn note(&mut self, terms: Terms) {
+        if let Some(deadline) = terms.deadline {
+            self.earliest = Some(self.earliest.map_or(deadline, |other| other.min(deadline)));
+        }
+    }
+}
+
+/// It begins when a message finds no room, and lasts until the link has been read to its end: that
+/// long, what the peer says reaches this end late.
+#[derive(Debug)]
+pub(crate) struct Pause {
+    /// The local port that had no room.
+    pub(crate) port: u16,
+    /// The count of received messages at that time.
+    pub(crate) received: u64,
+    /// The log's segments before this position have had their credit advanced.
+    pub(crate) advanced_to: u32,
+    /// The peer's congestion map, while local senders are not held to it.
+    pub(crate) lifted_map: Option<Vec<u8>>,
+    /// The count of received messages when the log was last found full.
+    pub(crate) log_full_at: Option<u64>,
+}
+
 #[derive(Debug)]
 pub(crate) struct Conn {
     protocol: Connection,
     log: Log,
+    backlogs: Backlogs,
     cursor: SendCursor,
     /// Pongs and notices in the log.
     answers: u64,
@@ -48,9 +92,11 @@ pub(crate) struct Conn {
     pub(crate) owes_map: bool,
     /// Messages are held back for a larger write. None is partly written.
     pub(crate) corked: bool,
-    /// The count of received messages when it was last paused.
-    pub(crate) paused_at: Option<u64>,
-    /// When to remove it, if it is kept only so that its drops can be seen.
+    pub(crate) pause: Option<Box<Pause>>,
+    pub(crate) expiry: Expiry,
+    /// The local ports whose ledgers know of it.
+    pub(crate) accounts: BTreeSet<u16>,
+    /// When to forget it, if it is kept only so that its drops can be seen.
     pub(crate) expires: Option<Time>,
     pub(crate) throttle: Throttle,
     /// Its latest failure was logged, so its recovery should be.
@@ -66,7 +112,9 @@ pub(crate) struct Conn {
 pub(crate) struct ConnEdit<'a> {
     pub(crate) protocol: &'a mut Connection,
     pub(crate) log: &'a mut Log,
+    pub(crate) backlogs: &'a mut Backlogs,
     pub(crate) traffic: &'a mut Traffic,
+    pub(crate) expiry: &'a mut Expiry,
     cursor: &'a mut SendCursor,
     answers: &'a mut u64,
 }
@@ -78,20 +126,26 @@ pub(crate) struct Freed {
     pub(crate) origin: Option<Origin>,
     pub(crate) count: u64,
     pub(crate) charge: u64,
+    pub(crate) advance: Advance,
 }
 
 impl Conn {
     pub(super) fn new(protocol: Connection, log: Log) -> Self {
         let own = log.segments().filter(|(_, segment)| segment.origin().is_some_and(is_answer));
+        let mut expiry = Expiry::default();
+        log.segments().for_each(|(_, segment)| expiry.note(segment.terms()));
         Self {
             protocol,
+            backlogs: Backlogs::default(),
             cursor: SendCursor::new(&log),
             answers: own.map(|(_, segment)| segment.count()).sum(),
             log,
             traffic: Traffic::default(),
             owes_map: false,
             corked: false,
-            paused_at: None,
+            pause: None,
+            expiry,
+            accounts: BTreeSet::new(),
             expires: None,
             throttle: Throttle::default(),
             logged: true,
@@ -102,8 +156,8 @@ impl Conn {
 
     #[inline(always)]
     pub(super) fn edit(&mut self) -> ConnEdit<'_> {
-        let Self { protocol, log, traffic, cursor, answers, .. } = self;
-        ConnEdit { protocol, log, traffic, cursor, answers }
+        let Self { protocol, log, backlogs, traffic, expiry, cursor, answers, .. } = self;
+        ConnEdit { protocol, log, backlogs, traffic, expiry, cursor, answers }
     }
 
     #[inline(always)]
@@ -114,6 +168,11 @@ impl Conn {
     #[inline(always)]
     pub(crate) fn log(&self) -> &Log {
         &self.log
+    }
+
+    #[inline(always)]
+    pub(crate) fn backlogs(&self) -> &Backlogs {
+        &self.backlogs
     }
 
     #[inline]
@@ -132,8 +191,85 @@ impl Conn {
         self.protocol.transport() == TransportKind::Loop
     }
 
-    pub(super) fn is_up_from(&self, local: IpAddr) -> bool {
-        self.key().local == local && self.protocol.primary().is_some()
+    /// The address of the sockets that it delivers to.
+    pub(crate) fn receiver(&self) -> IpAddr {
+        if self.is_same_host() { self.key().remote } else { self.key().local }
+    }
+
+    /// Whether it sends the congestion map of a local address. Over TCP only lane 0 does, or an old
+    /// map could overtake a newer one.
+    pub(super) fn carries_map_of(&self, local: IpAddr) -> bool {
+        self.key().local == local
+            && self.protocol.primary().is_some()
+            && !self.protocol.is_tcp_lane()
+    }
+
+    /// Whether it is down, and will be forgotten unless something comes to need it.
+    pub(crate) fn is_unused(&self) -> bool {
+        self.protocol.is_dormant() && self.expires.is_some()
+    }
+
+    /// Since when it has been down, or has been trying to come up for the first time.
+    pub(crate) fn outage_since(&self) -> Option<Time> {
+        let first_try =
+            self.protocol.dialled_at().filter(|_| self.protocol.connected_at().is_none());
+        self.protocol.history().down_since().or(first_try)
+    }
+
+    /// Whether it has work beyond freeing and writing its log.
+    #[inline]
+    pub(crate) fn needs_tending(&self) -> bool {
+        let protocol = &self.protocol;
+        protocol.has_grant_events()
+            || self.backlogs.has_due()
+            || self.expiry.earliest.is_some()
+            || self.pause.is_some()
+            || protocol.is_dormant()
+            || protocol.is_tcp_lane() && protocol.primary().is_none()
+    }
+
+    pub(crate) fn poll_grant_event(&mut self) -> Option<Event> {
+        self.protocol.poll_grant_event()
+    }
+
+    pub(crate) fn grant(&mut self, port: u16, bytes: u32) {
+        self.protocol.grant(port, bytes);
+    }
+
+    /// See [`Connection::review_room`].
+    pub(crate) fn review_room(&mut self, is_congested: impl Fn(u16) -> bool) {
+        let unwritten = self.log.segment(self.cursor.position()).map(|segment| segment.first());
+        let written = unwritten.unwrap_or(self.protocol.durable().next_tx) - 1;
+        let backlogs = &self.backlogs;
+        self.protocol.review_room(written, |port| backlogs.has(port) || is_congested(port));
+    }
+
+    /// See [`Connection::set_idle_interval`].
+    pub(crate) fn set_idle_interval(&mut self, interval: Option<Duration>, now: Time) {
+        self.protocol.set_idle_interval(interval, now);
+    }
+
+    /// A congestion map has changed, which may concern any backlog. Returns whether there is one.
+    pub(crate) fn review_backlogs(&mut self) -> bool {
+        self.backlogs.set_all_due();
+        self.backlogs.has_due()
+    }
+
+    /// See [`Backlogs::drop_empty`].
+    pub(crate) fn drop_empty_backlog(
+        &mut self,
+        committed: &Committed<'_>,
+        port: u16,
+        folder: &Folder,
+    ) -> bool {
+        self.backlogs.drop_empty(committed, port, folder)
+    }
+
+    /// When the engine must next wake for it.
+    #[inline]
+    pub(super) fn deadline(&self) -> Option<Time> {
+        let timers = self.protocol.deadline();
+        self.expiry.due.map_or(timers, |due| Some(timers.map_or(due, |other| other.min(due))))
     }
 
     /// Whether the whole log has been written to the primary link.
@@ -163,7 +299,7 @@ impl Conn {
 
     /// A new primary link gets a congestion map, and then the whole log.
     pub(crate) fn start_link(&mut self) {
-        (self.cursor, self.owes_map) = (SendCursor::new(&self.log), true);
+        (self.cursor, self.owes_map) = (SendCursor::new(&self.log), !self.protocol.is_tcp_lane());
     }
 
     /// Chooses the segments for the next write, and puts the acknowledgement in their headers.
@@ -214,7 +350,8 @@ impl Conn {
 
     /// Gives back the log's pages if it is in its smallest ring, or has hardly been used since the
     /// last call.
-    pub(crate) fn trim(&mut self, _: &Committed<'_>) {
+    pub(crate) fn trim(&mut self, _: &Committed<'_>, folder: &Folder) {
+        self.backlogs.trim(folder);
         let head = self.log.head();
         let before = std::mem::replace(&mut self.swept, head.position());
         // A log that failed to grow or to move is in its smallest ring, in a longer file.
@@ -246,8 +383,8 @@ impl ConnEdit<'_> {
     #[inline]
     pub(crate) fn release_oldest(&mut self) -> Option<Freed> {
         let segment = self.log.segment(self.log.start())?;
-        let freed =
-            Freed { origin: segment.origin(), count: segment.count(), charge: segment.charge() };
+        let (origin, advance) = (segment.origin(), segment.terms().advance);
+        let freed = Freed { origin, count: segment.count(), charge: segment.charge(), advance };
         if !self.cursor.release_oldest(self.protocol, self.log) {
             return None;
         }
@@ -258,13 +395,21 @@ impl ConnEdit<'_> {
         Some(freed)
     }
 
-    /// Rewrites the log without its cancelled segments, if they take most of it and no link is
-    /// part of the way through it.
-    pub(crate) fn compact_if_mostly_cancelled(&mut self) {
-        if self.protocol.primary().is_none() && self.log.is_mostly_dead() {
-            self.log.compact();
-            *self.cursor = SendCursor::new(self.log);
+    /// Rewrites a file without its cancelled segments, if they take most of it and no link is part
+    /// of the way through it.
+    pub(crate) fn compact_if_mostly_cancelled(&mut self, queue: Queue, txn: &mut Txn) {
+        let in_use = queue == Queue::Log && self.protocol.primary().is_some();
+        if let Some(file) = self.queue(queue, txn).filter(|file| !in_use && file.is_mostly_dead()) {
+            file.compact();
+            if queue == Queue::Log {
+                self.rewind();
+            }
         }
+    }
+
+    /// Puts the cursor of a connection with no link back at the oldest segment.
+    pub(super) fn rewind(&mut self) {
+        *self.cursor = SendCursor::new(self.log);
     }
 }
 

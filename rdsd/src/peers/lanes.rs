@@ -1,29 +1,44 @@
 //! What lane 0 to a peer means for the other lanes to it.
 
+use std::ops::RangeInclusive;
+
 use rds_proto::{ConnKey, DropReason, Time};
 
 use super::Peers;
 use crate::state::Txn;
 use crate::table::ConnId;
 
+fn all_lanes(key: ConnKey) -> RangeInclusive<ConnKey> {
+    ConnKey { tos: 0, ..key }..=ConnKey { tos: u8::MAX, ..key }
+}
+
 impl Peers {
-    /// To be called when any connection that was up has dropped.
+    /// Every lane between the two addresses of a key, in the order of their ToS.
+    pub(crate) fn lanes(&self, key: ConnKey) -> impl Iterator<Item = ConnId> + '_ {
+        self.by_key.range(all_lanes(key)).map(|(_, &id)| id)
+    }
+
+    /// The peer's congestion map has changed.
+    pub(crate) fn review_backlogs_of_lanes(&mut self, key: ConnKey) {
+        for (_, &id) in self.by_key.range(all_lanes(key)) {
+            if self.rows[id].review_backlogs() {
+                self.pending.add(id);
+            }
+        }
+    }
+
+    /// To be called when any connection has come up, or has dropped for this cause.
     pub(crate) fn tell_other_lanes(
         &mut self,
         id: ConnId,
         txn: &mut Txn,
-        cause: DropReason,
+        cause: Option<DropReason>,
         now: Time,
     ) {
         let key = self[id].key();
-        if key.tos != 0 || !self[id].protocol().transport().has_lanes() {
-            return;
-        }
-        for tos in 1..=u8::MAX {
-            if let Some(lane) = self.find(ConnKey { tos, ..key }) {
-                self.edit(lane, txn).protocol.handle_base_lane_drop(cause, now);
-                self.pending.add(lane);
-            }
+        for lane in self.lanes(key).filter(|&lane| key.tos == 0 && lane != id).collect::<Vec<_>>() {
+            cause.inspect(|&cause| self.edit(lane, txn).protocol.handle_base_lane_drop(cause, now));
+            self.pending.add(lane);
         }
     }
 

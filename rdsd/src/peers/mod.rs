@@ -1,16 +1,22 @@
 //! The table of peers: one connection for each local address, peer address and lane.
 
+mod backlog;
 mod conn;
 mod lanes;
+mod queues;
+mod retired;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::ops::{Index, IndexMut};
 
-pub(crate) use conn::{Conn, ConnEdit};
+pub(crate) use backlog::Backlogs;
+pub(crate) use conn::{Conn, ConnEdit, Pause};
+pub(crate) use queues::{Place, Queue, Stuck};
 use rds_proto::connection::{Action, Connection, Settings};
 use rds_proto::ports::PingPorts;
 use rds_proto::{ConnKey, Time};
+use retired::Retired;
 use slotmap::SlotMap;
 
 use crate::state::{Committed, Folder, Journalled, Log, Transaction, Txn};
@@ -23,12 +29,15 @@ pub(crate) const TIMER_GRANULARITY: u64 = 50_000_000;
 #[derive(Debug)]
 pub(crate) struct Peers {
     rows: SlotMap<ConnId, Conn>,
-    by_key: HashMap<ConnKey, ConnId>,
+    by_key: BTreeMap<ConnKey, ConnId>,
     timers: BTreeSet<(Time, ConnId)>,
     /// Connections that may have an action to carry out, or something to free or write.
     pub(crate) pending: Worklist<ConnId>,
     /// Connections whose next message found no room at its socket.
     pub(crate) paused: RetryList<ConnId>,
+    /// Connections with messages that wait for space in a log.
+    pub(crate) stalled: RetryList<ConnId>,
+    pub(crate) retired: Retired,
     pub(crate) ping_ports: PingPorts,
     /// An empty list, kept so that [`Self::take_pending`] need not allocate.
     spare: Vec<ConnId>,
@@ -38,10 +47,12 @@ impl Peers {
     pub(crate) fn new(ping_ports: PingPorts) -> Self {
         Self {
             rows: SlotMap::default(),
-            by_key: HashMap::new(),
+            by_key: BTreeMap::new(),
             timers: BTreeSet::new(),
             pending: Worklist::default(),
             paused: RetryList::default(),
+            stalled: RetryList::default(),
+            retired: Retired::default(),
             ping_ports,
             spare: Vec::new(),
         }
@@ -96,6 +107,17 @@ impl Peers {
         self.rows[id].edit()
     }
 
+    /// The same, for two different connections.
+    pub(crate) fn edit_both(
+        &mut self,
+        ids: [ConnId; 2],
+        txn: &mut Txn,
+    ) -> Option<[ConnEdit<'_>; 2]> {
+        let rows = self.rows.get_disjoint_mut(ids)?;
+        ids.into_iter().for_each(|id| txn.add_conn(id));
+        Some(rows.map(Conn::edit))
+    }
+
     pub(crate) fn insert(&mut self, protocol: Connection, log: Log) -> ConnId {
         let key = protocol.key();
         let id = self.rows.insert(Conn::new(protocol, log));
@@ -104,14 +126,21 @@ impl Peers {
         id
     }
 
-    /// Forgets a connection that has no links and no messages, and deletes its log.
-    pub(crate) fn remove(&mut self, _: &Committed<'_>, id: ConnId, folder: &Folder) {
-        let Some(conn) = self.rows.remove(id) else { return };
+    /// Takes out a connection that has no links and no messages. Its log is the caller's business.
+    pub(crate) fn remove(
+        &mut self,
+        _: &Committed<'_>,
+        id: ConnId,
+        folder: &Folder,
+    ) -> Option<Conn> {
+        let mut conn = self.rows.remove(id)?;
         self.by_key.remove(&conn.key());
         conn.scheduled.inspect(|&at| _ = self.timers.remove(&(at, id)));
-        self.pending.remove(id);
-        self.paused.ids.remove(id);
-        folder.remove(conn.log().id());
+        [&mut self.pending, &mut self.paused.ids, &mut self.stalled.ids]
+            .into_iter()
+            .for_each(|list| list.remove(id));
+        conn.edit().backlogs.trim(folder);
+        Some(conn)
     }
 
     /// What a connection's state machine wants done next. Whatever that rests on is staged, so
@@ -131,14 +160,28 @@ impl Peers {
 
     /// How many peers are sent the congestion map of a local address.
     pub(crate) fn map_audience(&self, local: IpAddr) -> usize {
-        self.rows.values().filter(|conn| conn.is_up_from(local)).count()
+        self.rows.values().filter(|conn| conn.carries_map_of(local)).count()
     }
 
     /// The congestion map of a local address has changed.
     pub(crate) fn resend_map(&mut self, local: IpAddr) {
-        for (id, conn) in self.rows.iter_mut().filter(|(_, conn)| conn.is_up_from(local)) {
-            conn.owes_map = true;
-            self.pending.add(id);
+        for (id, conn) in &mut self.rows {
+            if conn.carries_map_of(local) {
+                conn.owes_map = true;
+                self.pending.add(id);
+            } else if conn.is_same_host() && conn.key().remote == local && conn.review_backlogs() {
+                self.pending.add(id);
+            }
+        }
+    }
+
+    #[inline]
+    pub(crate) fn retry_stalled(&mut self, now: Time) {
+        if self.stalled.timer.take_due(now) {
+            while let Some(id) = self.stalled.ids.pop() {
+                self.rows[id].review_backlogs();
+                self.pending.add(id);
+            }
         }
     }
 
@@ -156,7 +199,7 @@ impl Peers {
     #[inline]
     pub(crate) fn schedule(&mut self, id: ConnId, now: Time) {
         let conn = &mut self.rows[id];
-        let Some(mut at) = conn.protocol().deadline() else { return };
+        let Some(mut at) = conn.deadline() else { return };
         if (at - now).as_nanos() as u64 > 10 * TIMER_GRANULARITY {
             at = Time::from_nanos(at.as_nanos().next_multiple_of(TIMER_GRANULARITY));
         }
@@ -176,10 +219,14 @@ impl Peers {
     }
 
     pub(crate) fn deadline(&self) -> Option<Time> {
-        [self.timers.first().map(|&(at, _)| at), self.paused.timer.deadline()]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            self.timers.first().map(|&(at, _)| at),
+            self.paused.timer.deadline(),
+            self.stalled.timer.deadline(),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 }
 
@@ -205,7 +252,10 @@ impl Journalled<ConnId> for Peers {
     fn prepare(&mut self, id: ConnId) {
         let conn = &mut self.rows[id];
         conn.edit().log.close_segment();
-        if conn.log().has_staged_segments() && !conn.corked {
+        if conn.backlogs().has_staged() {
+            conn.edit().backlogs.for_staged(Log::close_segment);
+        }
+        if conn.log().has_staged_segments() && !conn.corked || conn.backlogs().has_due() {
             self.pending.add(id);
         }
     }
@@ -214,10 +264,17 @@ impl Journalled<ConnId> for Peers {
     fn record<'a>(&'a self, id: ConnId, transaction: &mut Transaction<'a>) {
         let conn = &self.rows[id];
         conn.log().stage(conn.protocol().durable(), transaction);
+        if conn.backlogs().has_staged() {
+            conn.backlogs().record(transaction);
+        }
     }
 
     #[inline]
     fn applied(&mut self, id: ConnId) {
-        self.rows[id].edit().log.applied();
+        let conn = self.rows[id].edit();
+        conn.log.applied();
+        if conn.backlogs.has_staged() {
+            conn.backlogs.applied();
+        }
     }
 }

@@ -26,12 +26,18 @@ impl Sockets {
     pub(crate) fn await_reader(&mut self, id: SocketId, now: Time) {
         // The socket may be dead, or its cursor a lie that would hold the connection up for ever.
         self.reaper.expect_close(id, now);
-        let socket = &mut self.rows[id];
+        let socket = &self.rows[id];
         if !socket.page.is_relieved(socket.read_cursor()) {
-            socket.awaited = true;
-            socket.page.congested.store(1, SeqCst);
-            self.watch(id, now);
+            self.await_relief(id, now);
         }
+    }
+
+    /// Has the socket looked at again once it [is relieved](Self::is_relieved).
+    pub(crate) fn await_relief(&mut self, id: SocketId, now: Time) {
+        let socket = &mut self.rows[id];
+        socket.awaited = true;
+        socket.page.congested.store(1, SeqCst);
+        self.watch(id, now);
     }
 
     /// Returns whether a connection was waiting for this socket.

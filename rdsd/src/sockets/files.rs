@@ -9,9 +9,12 @@ use rds_ipc::shm::{ClientPage, DaemonPage, Head, MAX_DESTINATIONS, QueuePage, Ri
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
+use super::send::Charge;
 use super::socket::{DAMAGED, Fault, Socket};
 use crate::config;
-use crate::state::{Folder, Kind, StateFile, damaged, is_damage};
+use crate::state::{Advance, Folder, Kind, StateFile, damaged, is_damage};
+
+const FEATURES: u64 = DaemonPage::EXPIRY | DaemonPage::PEER_NOTICES;
 
 /// Who is at the other end of a control connection.
 #[derive(Clone, Copy, Debug)]
@@ -72,6 +75,7 @@ impl Socket {
         let fill = |page: &DaemonPage| {
             page.send_buffer.store(defaults.send_buffer.into(), Relaxed);
             page.receive_buffer.store(defaults.receive_buffer.into(), Relaxed);
+            page.features.store(FEATURES, Relaxed);
             page.cookie.store(cookie, Relaxed);
             page.inode.store(inode, Relaxed);
             page.uid.store(owner.uid, Relaxed);
@@ -89,14 +93,15 @@ impl Socket {
         Ok((socket, Opened { number: SocketNumber(number), descriptor, files }))
     }
 
-    /// Takes over a socket, which is not open until [`Self::reconnect`]. `charges` has the slot and
-    /// the charge of each of its segments in logs. A fault means that it must be cut off.
+    /// Takes over a socket, which is not open until [`Self::reconnect`]. `charges` has that of
+    /// each of its segments in logs and backlogs. A fault means that it must be cut off.
     pub(crate) fn recover(
         folder: &Folder,
         number: u64,
-        charges: &[(u16, u64)],
+        charges: &[Charge],
     ) -> io::Result<(Self, Option<Fault>)> {
         let page = open_daemon_file(folder, number)?;
+        page.features.store(FEATURES, Relaxed);
         // The client can damage its own file at will, which must cost nobody else anything.
         let (client, mut fault) = match open_client_file(folder, number) {
             Err(error) if is_damage(&error) => {
@@ -105,11 +110,12 @@ impl Socket {
             client => (client?, None),
         };
         let mut socket = Self::new(client, page);
-        for &(slot, charge) in charges {
+        for &Charge { slot, bytes, advance } in charges {
             let slot = socket.send.open_slot(&socket.page, slot % MAX_DESTINATIONS as u16);
-            slot.ok_or(io::ErrorKind::StorageFull)?.outstanding += charge;
+            slot.ok_or(io::ErrorKind::StorageFull)?.outstanding +=
+                if advance == Advance::None { bytes } else { 0 };
         }
-        if !socket.send.reconcile() {
+        if !socket.send.reconcile(charges) {
             fault = Some("messages that it sent were in a file that was set aside");
         }
         Ok((socket, fault))

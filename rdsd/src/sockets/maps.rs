@@ -1,5 +1,6 @@
 //! The file that every client reads: the congestion maps of this host and of its peers.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::net::IpAddr;
 use std::sync::atomic::AtomicU64;
@@ -14,6 +15,14 @@ use crate::state::{FileId, Folder, Kind, StateFile};
 const FILE: FileId = Kind::Congestion.of(0);
 const MAPS_OFFSET: usize = std::mem::offset_of!(CongestionTable, maps);
 
+/// Keeps a port marked for local senders, whatever its owner says.
+#[derive(Clone, Copy, Debug)]
+struct Pin {
+    holders: u32,
+    /// What its owner says.
+    congested: bool,
+}
+
 #[derive(Debug)]
 pub(crate) struct CongestionMaps {
     table: StateFile<CongestionTable>,
@@ -23,6 +32,7 @@ pub(crate) struct CongestionMaps {
     cleared_at: [u64; 64],
     /// Bit `port % 64` for each port that has cleared since waiting senders were last told.
     unannounced: u64,
+    pins: BTreeMap<(IpAddr, u16), Pin>,
 }
 
 impl CongestionMaps {
@@ -42,7 +52,7 @@ impl CongestionMaps {
 
     fn new(table: StateFile<CongestionTable>) -> Self {
         let cleared_at = [table.clearings.load(Relaxed); 64];
-        Self { table, entries: Vec::new(), cleared_at, unannounced: 0 }
+        Self { table, entries: Vec::new(), cleared_at, unannounced: 0, pins: BTreeMap::new() }
     }
 
     /// The file also tells clients how long to spin, and which destinations are refused.
@@ -65,10 +75,42 @@ impl CongestionMaps {
     /// Takes a peer's map in wire format, and calls `changed` for each port that differs. An empty
     /// one clears every port.
     pub(crate) fn replace(&mut self, address: IpAddr, map: &[u8], changed: impl FnMut(u16, bool)) {
-        self.store(address, 0, congestion::decode(map), changed);
+        let (mut words, mut decoded) = ([0; WORDS], congestion::decode(map));
+        words.fill_with(|| decoded.next().unwrap_or(0));
+        for (&(_, port), pin) in self.pins.range_mut((address, 0)..=(address, u16::MAX)) {
+            let (index, bit) = congestion::locate(port);
+            pin.congested = words[index] & bit != 0;
+            words[index] |= bit;
+        }
+        self.store(address, 0, words.iter().copied(), changed);
+    }
+
+    pub(crate) fn is_congested(&self, address: IpAddr, port: u16) -> bool {
+        let (index, bit) = congestion::locate(port);
+        self.map(address).is_some_and(|map| map[index].load(Relaxed) & bit != 0)
+    }
+
+    /// Keeps a port that is congested marked, until as many calls of [`Self::unpin`].
+    pub(crate) fn pin(&mut self, address: IpAddr, port: u16) {
+        self.pins.entry((address, port)).or_insert(Pin { holders: 0, congested: true }).holders +=
+            1;
+    }
+
+    /// Returns whether that has cleared the port.
+    pub(crate) fn unpin(&mut self, address: IpAddr, port: u16) -> bool {
+        let Some(pin) = self.pins.get_mut(&(address, port)) else { return false };
+        pin.holders -= 1;
+        let Pin { holders: 0, congested } = *pin else { return false };
+        self.pins.remove(&(address, port));
+        self.set(address, port, congested);
+        !congested
     }
 
     pub(super) fn set(&mut self, address: IpAddr, port: u16, congested: bool) {
+        if let Some(pin) = self.pins.get_mut(&(address, port)) {
+            pin.congested = congested;
+            return;
+        }
         let (index, bit) = congestion::locate(port);
         let old = self.map(address).map_or(0, |map| map[index].load(Relaxed));
         let new = if congested { old | bit } else { old & !bit };

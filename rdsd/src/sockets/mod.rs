@@ -10,6 +10,7 @@ mod signals;
 mod socket;
 mod users;
 mod watch;
+mod watchers;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -22,19 +23,21 @@ pub use files::{Credentials, Fingerprint, Opened, SocketNumber};
 pub(crate) use files::{abort_application, remove_files};
 pub(crate) use maps::CongestionMaps;
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
+use rds_proto::grants::{Ledger, Level};
 use rds_proto::ports::FIRST_EPHEMERAL;
 use rds_proto::{Time, TransportKind};
 use reaper::Reaper;
 pub(crate) use receive::{PREFIX as INCOMING_PREFIX, Placement, Target, incoming};
 use rustc_hash::FxHashMap;
-pub(crate) use send::{PREFIX as OUTGOING_PREFIX, Route, read_prefix};
+pub(crate) use send::{Charge, Envelope, PREFIX as OUTGOING_PREFIX, Route, read_prefix};
 use slotmap::{Key, SlotMap};
 pub(crate) use socket::{DAMAGED, Fault, Socket, SocketEdit};
 use users::Users;
+use watchers::Watchers;
 
 use crate::config::Limits;
-use crate::state::{Committed, Folder, Journalled, Kind, Transaction, Txn};
-use crate::table::{RetryList, SocketId, Worklist};
+use crate::state::{Advance, Committed, Folder, Journalled, Kind, Transaction, Txn};
+use crate::table::{ConnId, RetryList, SocketId, Worklist};
 
 /// The sockets that need some kind of attention.
 #[derive(Debug, Default)]
@@ -68,6 +71,7 @@ pub(crate) struct Sockets {
     pub(crate) users: Users,
     pub(crate) maps: CongestionMaps,
     pub(crate) reaper: Reaper,
+    pub(crate) watchers: Watchers,
 }
 
 impl Sockets {
@@ -84,6 +88,7 @@ impl Sockets {
             users: Users::new(limits),
             maps,
             reaper: Reaper::default(),
+            watchers: Watchers::default(),
         }
     }
 
@@ -196,6 +201,7 @@ impl Sockets {
         }
         folder.remove(Kind::Descriptor.of(socket.number));
         self.recount(id);
+        self.watchers.remove_socket(id);
         self.reaper.lingering.add(id);
         unread
     }
@@ -223,21 +229,34 @@ impl Sockets {
 
     /// Stages the return of a charge to a socket's send buffer.
     #[inline]
-    pub(crate) fn credit(
-        &mut self,
-        id: SocketId,
-        txn: &mut Txn,
-        slot: u16,
-        charge: u64,
-        now: Time,
-    ) {
-        if self.edit(id, txn).send.credit(slot, charge) {
+    pub(crate) fn credit(&mut self, id: SocketId, txn: &mut Txn, charge: Charge, now: Time) {
+        if self.edit(id, txn).send.credit(charge) {
             txn.add_word();
         }
         let socket = &self.rows[id];
         if !socket.is_open() && socket.send.outstanding() == 0 {
             self.reaper.look_soon(now);
         }
+    }
+
+    /// Stages the return of a charge, or part of it, ahead of its acknowledgement.
+    pub(crate) fn advance(&mut self, id: SocketId, txn: &mut Txn, charge: Charge, to: Advance) {
+        if self.edit(id, txn).send.advance(charge, to) {
+            txn.add_word();
+        }
+    }
+
+    /// What a socket's port has promised to connections.
+    pub(crate) fn ledger(&mut self, id: SocketId) -> &mut Ledger<ConnId> {
+        &mut self.rows[id].receive.ledger
+    }
+
+    /// How full a socket is, for its ledger. A user who is over the memory limit gets nothing more
+    /// until the socket is empty.
+    pub(crate) fn level(&self, id: SocketId) -> Level {
+        let (socket, target) = (&self.rows[id], self.target_of(id));
+        let cap = if self.users.is_over_memory(socket.uid) { 1 } else { target.cap as usize };
+        Level { unread: socket.receive.head.queued(target.tail) as usize, cap }
     }
 
     /// Where a message for this address would go.

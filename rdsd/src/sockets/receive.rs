@@ -6,11 +6,12 @@ use std::time::SystemTime;
 
 use rds_ipc::shm::record::Incoming;
 use rds_ipc::shm::{DaemonPage, Head, QueueFile, Space, address};
+use rds_proto::grants::Ledger;
 use rds_proto::wire::Header;
 use zerocopy::IntoBytes;
 
 use crate::state::{StateFile, Transaction};
-use crate::table::{LinkKey, SocketId};
+use crate::table::{ConnId, LinkKey, SocketId};
 
 /// Bytes before the payload in a record of the receive ring.
 pub(crate) const PREFIX: usize = size_of::<Incoming>();
@@ -38,6 +39,20 @@ pub(crate) struct Target {
     pub(crate) cap: u64,
 }
 
+impl Target {
+    /// For messages that were granted their room, and so are taken whatever the socket holds.
+    #[inline]
+    pub(crate) fn uncapped(self) -> Self {
+        Self { cap: u64::MAX, ..self }
+    }
+
+    /// For notices and the answers to pings. Nothing waits for them, so they get more room than
+    /// granted messages can take, and are dropped beyond that.
+    pub(crate) fn for_notices(self) -> Self {
+        Self { cap: 2 * self.cap + (2 << 20), ..self }
+    }
+}
+
 /// A long message that is being read from a link straight into the ring, beyond its head.
 #[derive(Debug)]
 pub(crate) struct Placement {
@@ -58,12 +73,19 @@ pub(crate) struct ReceiveQueue {
     pub(super) arrived: bool,
     /// It must be evicted before anything else uses the ring.
     pub(crate) placement: Option<Placement>,
+    pub(crate) ledger: Ledger<ConnId>,
 }
 
 impl ReceiveQueue {
     pub(super) fn new(page: &DaemonPage) -> Self {
         let (head, delivered) = (page.receive_head.load(Relaxed), page.delivered.load(Relaxed));
-        Self { head: Head(head), delivered, arrived: false, placement: None }
+        Self {
+            head: Head(head),
+            delivered,
+            arrived: false,
+            placement: None,
+            ledger: Ledger::default(),
+        }
     }
 
     #[inline(always)]

@@ -2,8 +2,10 @@
 //!
 //! A client names a destination address by its **slot** in a table of its own. Each message is
 //! **charged** to its slot when the daemon takes it, and **credited** once it is acknowledged or
-//! discarded. The client compares the two totals with its send buffer.
+//! discarded. The client compares the two totals with its send buffer. Credit is **advanced** when
+//! a message would otherwise hold up others while it waits.
 
+use std::num::NonZeroU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rds_ipc::shm::record::Outgoing;
@@ -11,7 +13,7 @@ use rds_ipc::shm::{DaemonPage, Record};
 use rds_proto::wire::MAX_PAYLOAD;
 use zerocopy::{FromZeros, IntoBytes};
 
-use crate::state::{Added, StateFile, Transaction};
+use crate::state::{Added, Advance, StateFile, Transaction};
 use crate::table::ConnId;
 
 /// Bytes before the payload in a record of the send ring.
@@ -30,11 +32,54 @@ pub(crate) fn read_prefix(record: &Record<'_>) -> Option<(Outgoing, usize)> {
     Some((prefix, len))
 }
 
+/// What a record says of its message, which may have a deadline.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Envelope {
+    /// Its slot is without [`Outgoing::EXPIRES`].
+    pub(crate) prefix: Outgoing,
+    pub(crate) deadline: Option<NonZeroU64>,
+    /// Where the payload is in the record, and its size.
+    pub(crate) offset: usize,
+    pub(crate) len: usize,
+}
+
+impl Envelope {
+    /// `None` if the size is out of range.
+    #[inline(always)]
+    pub(crate) fn read(record: &Record<'_>) -> Option<Self> {
+        let (mut prefix, mut deadline, mut offset) = (Outgoing::new_zeroed(), 0u64, PREFIX);
+        record.size().checked_sub(PREFIX)?;
+        record.copy_to(0, prefix.as_mut_bytes());
+        if prefix.slot.get() & Outgoing::EXPIRES != 0 {
+            (prefix.slot, offset) = (prefix.slot & !Outgoing::EXPIRES, PREFIX + size_of::<u64>());
+            record.size().checked_sub(offset)?;
+            record.copy_to(PREFIX, deadline.as_mut_bytes());
+        }
+        let len = record.size() - offset;
+        (len <= MAX_PAYLOAD).then_some(Self {
+            prefix,
+            deadline: NonZeroU64::new(deadline),
+            offset,
+            len,
+        })
+    }
+}
+
+/// What some messages count for, and how much of that has been credited already.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Charge {
+    pub(crate) slot: u16,
+    pub(crate) bytes: u64,
+    pub(crate) advance: Advance,
+}
+
 /// The address that a slot last named, and the connection to it, which may be gone.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Route {
     pub(crate) address: u128,
     pub(crate) conn: ConnId,
+    /// It is lane 0 in place of the socket's own. The choice is made again when the slot is empty.
+    pub(crate) detour: bool,
 }
 
 /// One of the client's destinations.
@@ -43,7 +88,7 @@ pub(crate) struct Slot {
     pub(crate) route: Option<Route>,
     /// The [`SendQueue::pass`] in which the route was last found to match the client's address.
     pub(crate) checked_in: u64,
-    /// Charges in logs.
+    /// Charges that have not been credited.
     pub(crate) outstanding: u64,
     /// Charges to add to the client's credit at the next commit.
     credit: u64,
@@ -61,6 +106,8 @@ pub(crate) struct SendQueue {
     /// The charges ever taken from the ring, and those ever credited.
     taken: u64,
     released: u64,
+    /// The part of `released` whose messages are still in logs.
+    unconfirmed: u64,
     /// The slots that have credit to commit.
     credited: Vec<u16>,
 }
@@ -74,13 +121,20 @@ impl SendQueue {
             made_room: false,
             taken: page.taken.load(Relaxed),
             released: page.released.load(Relaxed),
+            unconfirmed: page.unconfirmed.load(Relaxed),
             credited: Vec::new(),
         }
     }
 
-    /// Charges in logs.
+    /// Charges in logs and backlogs.
     #[inline]
     pub(crate) fn outstanding(&self) -> u64 {
+        self.uncredited().wrapping_add(self.unconfirmed)
+    }
+
+    /// Those of them that the client still counts in its total.
+    #[inline]
+    pub(crate) fn uncredited(&self) -> u64 {
         self.taken.wrapping_sub(self.released)
     }
 
@@ -113,25 +167,44 @@ impl SendQueue {
         entry.outstanding * added.count >= STREAM * added.charge
     }
 
-    /// Returns whether this is the slot's first credit of the commit, which takes one more word.
+    /// Credits whatever it takes to bring a charge to this advance. Returns whether this is the
+    /// slot's first credit of the commit, which takes one more word.
     #[inline]
-    pub(super) fn credit(&mut self, slot: u16, charge: u64) -> bool {
-        (self.released, self.made_room) = (self.released.wrapping_add(charge), true);
-        let Some(entry) = self.slots.get_mut(usize::from(slot)) else { return false };
+    pub(crate) fn advance(&mut self, charge: Charge, to: Advance) -> bool {
+        let Charge { slot, bytes, advance: from } = charge;
+        self.made_room = true;
+        if from < to && to == Advance::Whole {
+            self.released = self.released.wrapping_add(bytes);
+            self.unconfirmed = self.unconfirmed.wrapping_add(bytes);
+        }
+        let entry = self.slots.get_mut(usize::from(slot)).filter(|_| from == Advance::None);
+        let Some(entry) = entry else { return false };
         let first = entry.credit == 0;
-        entry.outstanding = entry.outstanding.saturating_sub(charge);
-        entry.credit += charge;
+        entry.outstanding = entry.outstanding.saturating_sub(bytes);
+        entry.credit += bytes;
         if first {
             self.credited.push(slot);
         }
         first
     }
 
-    /// After a restart: makes the total agree with the slots, and returns whether it did already.
-    pub(super) fn reconcile(&mut self) -> bool {
-        let in_logs = self.slots.iter().map(|slot| slot.outstanding).sum();
-        let agreed = self.outstanding() == in_logs;
-        self.released = self.taken.wrapping_sub(in_logs);
+    /// The messages are gone. The result is that of [`Self::advance`].
+    #[inline]
+    pub(super) fn credit(&mut self, charge: Charge) -> bool {
+        let first = self.advance(charge, Advance::Whole);
+        self.unconfirmed = self.unconfirmed.wrapping_sub(charge.bytes);
+        first
+    }
+
+    /// After a restart: makes the totals agree with the charges that were found, and returns
+    /// whether they did already.
+    pub(super) fn reconcile(&mut self, charges: &[Charge]) -> bool {
+        let sum = |whole: bool| -> u64 {
+            let chosen = charges.iter().filter(|c| (c.advance == Advance::Whole) == whole);
+            chosen.map(|charge| charge.bytes).sum()
+        };
+        let agreed = (self.uncredited(), self.unconfirmed) == (sum(false), sum(true));
+        (self.released, self.unconfirmed) = (self.taken.wrapping_sub(sum(false)), sum(true));
         agreed
     }
 
@@ -148,6 +221,7 @@ impl SendQueue {
             let credit = self.slots[usize::from(slot)].credit;
             transaction.set(page, word, word.load(Relaxed).wrapping_add(credit));
         }
+        transaction.set(page, &page.unconfirmed, self.unconfirmed);
         transaction.set(page, &page.released, self.released);
     }
 

@@ -1,6 +1,6 @@
 //! One row of the table: a socket's two files, and the daemon's place in each.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::time::Duration;
@@ -48,8 +48,12 @@ pub(crate) struct Socket {
     pub(crate) receive: ReceiveQueue,
     /// Its port is marked in the congestion map.
     pub(crate) congested: bool,
-    /// A paused connection waits for it to be read.
+    /// A connection waits for it to be read: for a grant, or paused.
     pub(crate) awaited: bool,
+    /// Why the daemon could not take its next message.
+    pub(crate) stalled: Option<&'static str>,
+    /// It is from before the host's last boot, so its deadlines have all passed.
+    pub(crate) from_earlier_boot: bool,
     /// It has been used since the sweep last found no pages to give back.
     pub(crate) needs_sweep: bool,
     pub(super) signals: Signals,
@@ -93,6 +97,8 @@ impl Socket {
             receive: ReceiveQueue::new(&page),
             congested: false,
             awaited: false,
+            stalled: None,
+            from_earlier_boot: false,
             needs_sweep: false,
             signals: Signals::default(),
             counted_memory: 0,
@@ -152,6 +158,12 @@ impl Socket {
         let route = self.send.slots.get(usize::from(slot))?.route?;
         let named = self.client.destinations.get(usize::from(slot))?.address.bits();
         (named == route.address).then_some(route.conn)
+    }
+
+    /// The addresses that it has sent to, as its client says.
+    pub(crate) fn destinations(&self) -> impl Iterator<Item = IpAddr> + '_ {
+        let count = self.client.destination_count.load(Relaxed) as usize;
+        self.client.destinations.iter().take(count).map(|destination| destination.address.get())
     }
 
     #[inline]

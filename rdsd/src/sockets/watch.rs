@@ -108,9 +108,19 @@ impl Sockets {
         true
     }
 
-    /// Its next message found no room in a log. It is left alone for a moment.
-    pub(crate) fn stall(&mut self, id: SocketId, now: Time) {
-        self.lists.stalled.add(id, now);
+    /// Says why the daemon could not take its next message, if it could not. It is then left alone
+    /// for a moment. Returns whether that cause is new.
+    #[inline]
+    pub(crate) fn set_stalled(
+        &mut self,
+        id: SocketId,
+        cause: Option<&'static str>,
+        now: Time,
+    ) -> bool {
+        if cause.is_some() {
+            self.lists.stalled.add(id, now);
+        }
+        std::mem::replace(&mut self.rows[id].stalled, cause) != cause && cause.is_some()
     }
 
     #[inline]

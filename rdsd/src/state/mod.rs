@@ -15,7 +15,7 @@ pub(crate) use file::is_underused;
 pub use folder::{FileId, Folder, Kind};
 pub use journal::{Journal, JournalPage, Transaction};
 pub use log::{Added, Log, LogPage, Origin, Reader};
-pub(crate) use log::{FastPath, MAX_SEGMENT};
+pub(crate) use log::{Advance, FastPath, MAX_SEGMENT, Note, Segment, Terms};
 // The names that these were released under.
 pub use log::{FastPath as Series, MAX_SEGMENT as MAX_RUN, Segment as Run};
 pub(crate) use txn::{Committed, Journalled, Staging, Txn};

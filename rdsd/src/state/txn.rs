@@ -36,7 +36,7 @@ pub(crate) struct Txn {
     journal: Journal,
     sockets: Worklist<SocketId>,
     conns: Worklist<ConnId>,
-    /// Words beyond those that every row has: slots credited, segments cancelled.
+    /// Words beyond those that every row has: slots credited, segments changed, backlogs moved.
     extra_words: usize,
 }
 
@@ -75,6 +75,11 @@ impl Txn {
     #[inline]
     pub(crate) fn add_word(&mut self) {
         self.extra_words += 1;
+    }
+
+    /// For the head and the tail of a backlog's file.
+    pub(crate) fn add_backlog_words(&mut self) {
+        self.extra_words += 2;
     }
 
     /// The connections that have staged changes.

@@ -6,6 +6,8 @@
 
 #![allow(unsafe_code)]
 
+use std::net::SocketAddr;
+
 use rds_ipc::shm::record::Incoming;
 use rds_ipc::shm::{QueueFile, Space};
 use rds_proto::wire::{HEADER_LEN, Header};
@@ -59,7 +61,7 @@ impl DirectPlacement {
         }
         let target = sockets.target((protocol.key().local, header.destination.get()).into())?;
         let (page, receive) = (&sockets[target.socket].page, &sockets[target.socket].receive);
-        if receive.placement.is_some() || receive.is_capped(target) {
+        if receive.placement.is_some() || receive.is_capped(target) && !protocol.has_grants() {
             return None;
         }
         let filled = PREFIX + arrived.len();
@@ -114,7 +116,7 @@ pub(crate) fn read(
     };
 
     let (conn, len) = (peers.edit(conn, txn), header.len.get() as usize);
-    let from = (conn.protocol.key().remote, header.source.get()).into();
+    let from: SocketAddr = (conn.protocol.key().remote, header.source.get()).into();
     let prefix = incoming(Incoming::MESSAGE, from, cx.clock.wall());
     space.body()[..PREFIX].copy_from_slice(prefix.as_bytes());
     let (inbox, pool) = links.inbox(key);
@@ -122,7 +124,10 @@ pub(crate) fn read(
     inbox.extend(&space.body()[PREFIX + len..filled], pool);
     inbox.expect_long();
     links[key].placing_in = None;
-    sockets.edit(id, txn).receive.publish(space.finish(PREFIX + len), len);
+    let receive = sockets.edit(id, txn).receive;
+    receive.publish(space.finish(PREFIX + len), len);
+    receive.ledger.arrived(links[key].conn, HEADER_LEN + len);
+    sockets.note_peer(id, from.ip());
     conn.protocol.handle_frame(link, &header, cx.now);
     conn.protocol.handle_consumed(link, &header);
     conn.traffic.received.add(1, len as u64);

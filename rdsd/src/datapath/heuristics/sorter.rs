@@ -35,8 +35,9 @@ const AHEAD: usize = 12;
 #[derive(Clone, Copy, Debug)]
 struct Group {
     slot: u16,
-    /// That of its first message.
     port: u16,
+    /// Bytes of frames that the port has room for beyond them.
+    room: usize,
     conn: ConnId,
     /// Where its positions end in [`Index::sorted`].
     end: u32,
@@ -103,9 +104,11 @@ impl Sorter {
             index.groups.iter().for_each(|group| peers.edit(group.conn, txn).log.take_back());
             return None;
         }
-        for &Group { slot, conn, added, .. } in &index.groups {
+        for &Group { slot, port, conn, added, .. } in &index.groups {
             let conn = peers.edit(conn, txn);
             conn.protocol.take_sequences(added.count);
+            conn.protocol
+                .spend_room(port, added.bytes as usize + added.count as usize * HEADER_LEN);
             conn.traffic.sent.add(added.count, added.bytes);
             counters.count_sent(added.count, added.bytes);
             streaming |= socket.send.charge(slot, added);
@@ -137,10 +140,17 @@ impl Index {
                 let is_new = |&conn: &ConnId| peers.contains(conn) && self.conns.add(conn);
                 let route = socket.route(slot).filter(|_| self.groups.len() < MAX_GROUPS);
                 let Some(conn) = route.filter(is_new) else { break };
-                self.groups.push(Group { slot, port, conn, end: 0, added: Added::default() });
+                let room = peers[conn].room(port);
+                if room < HEADER_LEN + len {
+                    break;
+                }
+                self.groups.push(Group { slot, port, room, conn, end: 0, added: Added::default() });
                 *number = self.groups.len() as u16;
             }
-            let added = &mut self.groups[usize::from(*number - 1)].added;
+            let Group { port, room, added, .. } = &mut self.groups[usize::from(*number - 1)];
+            let left = room.checked_sub(HEADER_LEN + len).filter(|_| prefix.port == *port);
+            let Some(left) = left else { break };
+            *room = left;
             (added.count, added.bytes) = (added.count + 1, added.bytes + len as u64);
             self.found.push((tail, *number - 1));
             tail = record.next;
@@ -176,7 +186,7 @@ impl Index {
         for group in &mut self.groups {
             let (conn, count) = (peers.edit(group.conn, txn), group.added.count as usize);
             let mut header = conn.protocol.next_header(source.port(), report);
-            let mut origin =
+            let origin =
                 Origin { socket: socket.number, slot: group.slot, port: group.port, report };
             let frames = group.added.bytes as usize + count * HEADER_LEN;
             conn.log.prepare(origin, header.sequence.get(), frames.min(MAX_SEGMENT))?;
@@ -184,8 +194,7 @@ impl Index {
             for at in group.end as usize - count..group.end as usize {
                 self.sorted.get(at + AHEAD).inspect(|&&later| ring.prefetch(head, later));
                 let record = ring.peek(head, self.sorted[at]).ok()??;
-                let (prefix, len) = read_prefix(&record).filter(|&(_, len)| len <= SHORT)?;
-                origin.port = prefix.port.get();
+                let (_, len) = read_prefix(&record).filter(|&(_, len)| len <= SHORT)?;
                 (header.destination, header.len) = (origin.port.into(), (len as u32).into());
                 record.copy_to(OUTGOING_PREFIX, conn.log.append(origin, &header)?);
                 header.sequence += 1;
@@ -194,6 +203,8 @@ impl Index {
             if socket.send.slots[usize::from(group.slot)].outstanding + added.charge >= urgent_at {
                 conn.log.mark_urgent();
             }
+            // More than was indexed could exceed the port's room.
+            (added.bytes == group.added.bytes).then_some(())?;
             // Now, while its header is still in the cache.
             conn.log.close_segment();
             group.added = added;

@@ -2,13 +2,14 @@
 //!
 //! ```text
 //! file:     0: LogPage    4 KiB: a ring of segments
-//! segment:  SegmentHeader | header, payload | header, payload | ...
+//! segment:  SegmentHeader | a deadline, if any | header, payload | header, payload | ...
 //! ```
 
 #![allow(unsafe_code)]
 
 mod deprecated;
 mod fast_path;
+mod notes;
 mod segment;
 mod shared_pages;
 #[cfg(test)]
@@ -30,7 +31,9 @@ use zerocopy::{FromBytes, IntoBytes};
 
 pub use self::deprecated::Reader;
 pub use self::fast_path::{Added, FastPath};
-use self::segment::{CANCELLED, SEGMENT_HEADER, SegmentHeader};
+pub(crate) use self::notes::Note;
+pub(crate) use self::segment::{Advance, Terms};
+use self::segment::{CANCELLED, DEADLINE, EXPIRES, SEGMENT_HEADER, STAMPED, SegmentHeader};
 pub use self::segment::{Origin, Segment};
 use self::shared_pages::SharedPages;
 use super::{FileId, Folder, Kind, StateFile, Transaction, damaged};
@@ -55,6 +58,8 @@ pub struct LogPage {
     /// See [`encode`].
     durable: [AtomicU64; 4],
     starts: RingStarts,
+    /// Bits of [`Note`].
+    notes: AtomicU64,
 }
 
 // SAFETY: `repr(C)`, a preamble first, and only atomics; `ring` asserts the size.
@@ -97,8 +102,9 @@ fn decode([generations, next_tx, next_rx, bits]: [u64; 4]) -> Option<Durable> {
 fn committed_segment(file: &StateFile<LogPage>, at: u32) -> Option<Segment<'_>> {
     let record = file.ring().peek(Head(file.head.load(Relaxed)), at).ok()??;
     // SAFETY: only the `Log` writes segments, and not while it is borrowed or has a `Reader`.
-    let (header, frames) = SegmentHeader::ref_from_prefix(unsafe { record.bytes() }).ok()?;
-    Some(Segment { header, frames, next: record.next })
+    let (header, rest) = SegmentHeader::ref_from_prefix(unsafe { record.bytes() }).ok()?;
+    let (deadline, frames) = rest.split_at_checked(header.gap())?;
+    Some(Segment { header, deadline, frames, next: record.next })
 }
 
 /// The segment that messages are being added to.
@@ -107,12 +113,19 @@ struct Open {
     /// Inside the log's own mapping, whose address never changes.
     space: Space<'static>,
     origin: Origin,
+    terms: Terms,
     first: u64,
     len: usize,
     last_at: usize,
     count: u32,
     charge: u64,
     urgent: bool,
+}
+
+/// Where the frames begin in a segment with these terms.
+#[inline]
+fn frames_at(terms: Terms) -> usize {
+    SEGMENT_HEADER + if terms.deadline.is_some() { DEADLINE } else { 0 }
 }
 
 /// A connection's file. Changes are staged here, and reach the file through [`Log::stage`].
@@ -125,6 +138,7 @@ pub struct Log {
     /// Segments are given room for twice the one before.
     last_len: usize,
     cancelled: Vec<u32>,
+    advanced: Vec<(u32, Advance)>,
     /// Bytes of cancelled segments that are still in the ring.
     dead: usize,
     shared: SharedPages,
@@ -141,7 +155,28 @@ impl Log {
         key: ConnKey,
         durable: &Durable,
     ) -> io::Result<Self> {
+        Self::create_with_notes(folder, number, key, durable, 0)
+    }
+
+    /// Makes a file with [`Note::Backlog`].
+    pub(crate) fn create_backlog(
+        folder: &Folder,
+        number: u64,
+        key: ConnKey,
+        durable: &Durable,
+    ) -> io::Result<Self> {
+        Self::create_with_notes(folder, number, key, durable, Note::Backlog as u64)
+    }
+
+    fn create_with_notes(
+        folder: &Folder,
+        number: u64,
+        key: ConnKey,
+        durable: &Durable,
+        notes: u64,
+    ) -> io::Result<Self> {
         let fill = |page: &LogPage| {
+            page.notes.store(notes, Relaxed);
             page.local.set(key.local);
             page.remote.set(key.remote);
             page.tos.store(key.tos.into(), Relaxed);
@@ -198,6 +233,7 @@ impl Log {
             tail,
             last_len: 0,
             cancelled: Vec::new(),
+            advanced: Vec::new(),
             dead: 0,
             idle: Cell::default(),
         }
@@ -224,6 +260,12 @@ impl Log {
     #[inline]
     pub(crate) fn has_staged_segments(&self) -> bool {
         self.open.is_some() || self.head.position() != self.end()
+    }
+
+    /// Whether it has no segment, committed or not.
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.queued() == 0 && self.open.is_none()
     }
 
     /// Bytes held.
@@ -256,13 +298,26 @@ impl Log {
     /// The header has its sequence.
     #[inline(always)]
     pub fn append(&mut self, origin: Origin, header: &Header) -> Option<&mut [u8]> {
+        self.append_on(origin, Terms::default(), header)
+    }
+
+    /// Like [`Log::append`], for a message with terms of its own.
+    #[inline(always)]
+    pub(crate) fn append_on(
+        &mut self,
+        origin: Origin,
+        terms: Terms,
+        header: &Header,
+    ) -> Option<&mut [u8]> {
         let size = HEADER_LEN + header.len.get() as usize;
         let fits = |open: &mut Open| {
             let follows = open.first + u64::from(open.count) == header.sequence.get();
-            open.origin == origin && follows && open.len + size <= open.space.body().len()
+            (open.origin, open.terms) == (origin, terms)
+                && follows
+                && open.len + size <= open.space.body().len()
         };
         if !self.open.as_mut().is_some_and(fits) {
-            self.begin_segment(origin, header.sequence.get(), size)?;
+            self.begin_segment(origin, terms, header.sequence.get(), size)?;
         }
         let open = self.open.as_mut()?;
         (open.last_at, open.len) = (open.len, open.len + size);
@@ -286,7 +341,7 @@ impl Log {
         let Some(mut open) = self.open.take().filter(|open| open.count > 1) else { return };
         (open.len, open.count, open.charge) =
             (open.last_at, open.count - 1, open.charge - shm::charge(len));
-        let mut at = SEGMENT_HEADER;
+        let mut at = frames_at(open.terms);
         while let Some(header) = Header::peek(&open.space.body()[at..open.len]) {
             (open.last_at, at) = (at, at + HEADER_LEN + header.len.get() as usize);
         }
@@ -302,23 +357,46 @@ impl Log {
     /// Begins a segment for about `len` bytes of frames, and fetches its first lines all at once.
     #[inline]
     pub fn prepare(&mut self, origin: Origin, first: u64, len: usize) -> Option<()> {
-        self.begin_segment(origin, first, len)?;
+        self.begin_segment(origin, Terms::default(), first, len)?;
         let space = &self.open.as_ref()?.space;
         (0..len.min(FETCHED)).step_by(128).for_each(|offset| space.prefetch(offset));
         Some(())
     }
 
-    fn begin_segment(&mut self, origin: Origin, first: u64, size: usize) -> Option<()> {
+    /// Adds all the messages of another log's segment, or none if there is no room. `next` has the
+    /// sequence and the flags of the first.
+    pub(crate) fn append_copy(&mut self, segment: &Segment<'_>, mut next: Header) -> Option<()> {
+        let (origin, terms) = (segment.origin()?, segment.terms());
+        self.begin_segment(origin, terms, next.sequence.get(), segment.frames.len())?;
+        for (header, payload) in segment.messages() {
+            let header = Header {
+                sequence: next.sequence,
+                flags: next.flags,
+                ..Header::new(header.source.get(), header.destination.get(), header.len.get())
+            };
+            self.append_on(origin, terms, &header)?.copy_from_slice(payload);
+            next.sequence += 1;
+        }
+        Some(())
+    }
+
+    fn begin_segment(
+        &mut self,
+        origin: Origin,
+        terms: Terms,
+        first: u64,
+        size: usize,
+    ) -> Option<()> {
         self.close_segment();
         if self.shared.are_abandoned() {
             self.move_to_new_file()?;
         }
         let roomy = (2 * self.last_len).min(MAX_SEGMENT).max(size);
-        let space =
-            self.reserve(SEGMENT_HEADER + roomy).or_else(|| self.reserve(SEGMENT_HEADER + size))?;
-        let (len, last_at) = (SEGMENT_HEADER, SEGMENT_HEADER);
+        let len = frames_at(terms);
+        let space = self.reserve(len + roomy).or_else(|| self.reserve(len + size))?;
+        let (count, charge, urgent) = (0, 0, false);
         self.open =
-            Some(Open { space, origin, first, len, last_at, count: 0, charge: 0, urgent: false });
+            Some(Open { space, origin, terms, first, len, last_at: len, count, charge, urgent });
         Some(())
     }
 
@@ -326,7 +404,9 @@ impl Log {
         assert!(!(self.is_being_read() || self.shared.are_abandoned()));
         // Space is free only once the tail has passed it in the file.
         let tail = self.file.tail.load(Relaxed) as u32;
-        let grow = |span| self.file.grow_ring(span, self.head.queued(tail) == 0);
+        // A backlog never has to grow for messages to leave the folder.
+        let may_use_spare = || self.head.queued(tail) == 0 && !self.has_note(Note::Backlog);
+        let grow = |span| self.file.grow_ring(span, may_use_spare());
         let space = self.file.ring().reserve(self.head, tail, len, grow)?;
         // SAFETY: the space is kept only beside the mapping, and no committed segment overlaps it.
         Some(unsafe { std::mem::transmute::<Space<'_>, Space<'static>>(space) })
@@ -336,18 +416,23 @@ impl Log {
     #[inline]
     pub(crate) fn close_segment(&mut self) {
         let Some(mut open) = self.open.take().filter(|open| open.count > 0) else { return };
+        let Terms { deadline, advance, stamped } = open.terms;
         let header = SegmentHeader {
             count: open.count.into(),
             owner: open.origin.socket.into(),
             first: open.first.into(),
             charge: (open.charge as u32).into(),
-            last_at: ((open.last_at - SEGMENT_HEADER) as u32).into(),
+            last_at: ((open.last_at - frames_at(open.terms)) as u32).into(),
             slot: open.origin.slot.into(),
             port: open.origin.port.into(),
             urgent: open.urgent.into(),
             report: open.origin.report.into(),
-            spare: [0; 2],
+            flags: deadline.map_or(0, |_| EXPIRES) | if stamped { STAMPED } else { 0 },
+            advance: advance as u8,
         };
+        if let Some(deadline) = deadline {
+            open.space.body()[SEGMENT_HEADER..][..DEADLINE].copy_from_slice(deadline.as_bytes());
+        }
         open.space.body()[..SEGMENT_HEADER].copy_from_slice(header.as_bytes());
         self.last_len = open.len - SEGMENT_HEADER;
         self.head = open.space.finish(open.len);
@@ -363,7 +448,9 @@ impl Log {
         else {
             return;
         };
-        let mut offset = 0;
+        // Without the journal, as it only has to be stored before the write.
+        segment.flags |= STAMPED;
+        let (frames, mut offset) = (&mut frames[segment.gap()..], 0);
         while let Some(header) =
             frames.get_mut(offset..).filter(|_| stamp.stale).and_then(Header::peek_mut)
         {
@@ -399,6 +486,12 @@ impl Log {
     pub fn cancel(&mut self, at: u32) {
         self.dead += self.segment(at).map_or(0, |segment| segment.frames.len());
         self.cancelled.push(at);
+    }
+
+    /// Records how much credit the sender of the segment at a position has had back. Like a
+    /// tombstone, it shows only once it is committed.
+    pub(crate) fn advance(&mut self, at: u32, advance: Advance) {
+        self.advanced.push((at, advance));
     }
 
     /// Whether tombstones behind a live segment take more room than all the live segments.
@@ -449,12 +542,22 @@ impl Log {
                 transaction.set(file, word, CANCELLED);
             }
         }
+        for &(at, advance) in &self.advanced {
+            let Some(Segment { header, .. }) = self.segment(at) else { continue };
+            let changed = SegmentHeader { advance: advance as u8, ..*header };
+            if let Some(word) = file.word(file.offset_of(&header.slot))
+                && let Ok((_, value)) = u64::read_from_suffix(changed.as_bytes())
+            {
+                transaction.set(file, word, value);
+            }
+        }
     }
 
     /// The commit is done.
     #[inline]
     pub(crate) fn applied(&mut self) {
         self.cancelled.clear();
+        self.advanced.clear();
     }
 
     /// Gives back the pages of an empty log.
@@ -470,7 +573,7 @@ impl Log {
             self.file.shrink_ring();
             self.file.shared.store(0, Relaxed);
         }
-        self.cancelled = Vec::new();
+        (self.cancelled, self.advanced) = (Vec::new(), Vec::new());
     }
 
     fn return_to_smallest_ring(&mut self) {

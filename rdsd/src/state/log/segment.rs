@@ -1,6 +1,8 @@
 //! A segment holds consecutive messages from one socket to one port. It is written to the link straight
 //! from its log, and is acknowledged, credited and cancelled as a whole.
 
+use std::num::NonZeroU64;
+
 use rds_ipc::shm;
 use rds_proto::wire::{HEADER_LEN, Header, flag};
 use zerocopy::native_endian::{U16, U32, U64};
@@ -22,7 +24,44 @@ pub(super) struct SegmentHeader {
     pub(super) port: U16,
     pub(super) urgent: u8,
     pub(super) report: u8,
-    pub(super) spare: [u8; 2],
+    pub(super) flags: u8,
+    /// An [`Advance`]. It shares a word with the fields from `slot` on.
+    pub(super) advance: u8,
+}
+
+/// In `flags`: a deadline of [`DEADLINE`] bytes lies between the header and the frames.
+pub(super) const EXPIRES: u8 = 1;
+/// In `flags`: see [`Terms::stamped`].
+pub(super) const STAMPED: u8 = 2;
+pub(super) const DEADLINE: usize = size_of::<u64>();
+
+impl SegmentHeader {
+    /// Bytes between it and its frames.
+    #[inline]
+    pub(super) fn gap(&self) -> usize {
+        if self.flags & EXPIRES == 0 { 0 } else { DEADLINE }
+    }
+}
+
+/// How much of a segment's credit its sender has had back ahead of the acknowledgement.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Advance {
+    #[default]
+    None,
+    /// That of the buffer for its address. It still counts in the socket's total.
+    Slot,
+    /// That of the socket's total too.
+    Whole,
+}
+
+/// What the messages of a segment have in common besides their [`Origin`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Terms {
+    /// When they expire, in milliseconds of the host's uptime.
+    pub(crate) deadline: Option<NonZeroU64>,
+    pub(crate) advance: Advance,
+    /// They have been chosen for a write to some link, and so may have arrived.
+    pub(crate) stamped: bool,
 }
 
 pub(super) const SEGMENT_HEADER: usize = size_of::<SegmentHeader>();
@@ -44,6 +83,8 @@ pub struct Origin {
 #[derive(Clone, Copy, Debug)]
 pub struct Segment<'a> {
     pub(super) header: &'a SegmentHeader,
+    /// Empty if it has none.
+    pub(super) deadline: &'a [u8],
     /// The messages, in wire format.
     pub frames: &'a [u8],
     /// The position of the segment after it.
@@ -58,6 +99,21 @@ impl<'a> Segment<'a> {
         let origin =
             Origin { socket: owner.get(), slot: slot.get(), port: port.get(), report: report != 0 };
         (owner != CANCELLED).then_some(origin)
+    }
+
+    #[inline]
+    pub(crate) fn terms(&self) -> Terms {
+        let deadline = self.deadline.first_chunk().map_or(0, |&bytes| u64::from_ne_bytes(bytes));
+        let advance = match self.header.advance {
+            0 => Advance::None,
+            1 => Advance::Slot,
+            _ => Advance::Whole,
+        };
+        Terms {
+            deadline: NonZeroU64::new(deadline),
+            advance,
+            stamped: self.header.flags & STAMPED != 0,
+        }
     }
 
     /// How many messages it has.
