@@ -6,6 +6,7 @@
 
 mod link;
 mod listener;
+mod reserve;
 mod socket;
 mod zero_copy;
 
@@ -22,6 +23,7 @@ use socket2::Socket;
 
 use link::{Link, Phase, connect_failure};
 use listener::{BACKLOG, Listener};
+use reserve::DescriptorReserve;
 use zero_copy::SplicePipe;
 
 const EVENTS_PER_POLL: usize = 1024;
@@ -41,6 +43,7 @@ pub struct TcpTransport {
     listeners: Vec<Listener>,
     links: Slab<Link>,
     pipe: Option<SplicePipe>,
+    reserve: DescriptorReserve,
     serial: u64,
     /// Events that arose outside `poll`.
     queued: Vec<Event>,
@@ -57,6 +60,7 @@ impl TcpTransport {
             listeners: Vec::new(),
             links: Slab::new(),
             pipe: SplicePipe::new().ok(),
+            reserve: DescriptorReserve::new(),
             serial: 0,
             queued: Vec::new(),
         })
@@ -84,19 +88,22 @@ impl TcpTransport {
         self.epoll.add(&self.links[slot(id)].socket, EpollEvent::new(flags, id.0))
     }
 
-    fn dial(&self, local: IpAddr, remote: SocketAddr) -> Result<Socket, Failure> {
+    fn dial(&mut self, key: ConnKey, remote: SocketAddr) -> Result<Socket, Failure> {
+        let local = key.local;
         let bind = || -> io::Result<Socket> {
             let socket = socket::open(remote)?;
+            socket::set_tos(&socket, remote, key.tos)?;
             // The port is then chosen by `connect`, and can be shared between peers.
             setsockopt(&socket, IpBindAddressNoPort, &true)?;
             socket.bind(&SocketAddr::new(local, 0).into())?;
             Ok(socket)
         };
-        let socket = bind().map_err(|error| {
+        let socket = self.reserve.open(bind).map_err(|error| {
             DropReason::ConnConnectFail.with(format_args!("open a socket on {local}: {error}"))
         })?;
         match socket.connect(&remote.into()) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => {
+                self.reserve.close(socket);
                 Err(connect_failure(remote, &error))
             }
             _ => Ok(socket),
@@ -106,7 +113,7 @@ impl TcpTransport {
     /// Turns up to `limit` of a listener's waiting requests into links.
     fn offer(&mut self, index: usize, limit: usize) -> io::Result<()> {
         for _ in 0..limit {
-            if let Some((socket, key, port)) = self.listeners[index].take()? {
+            if let Some((socket, key, port)) = self.listeners[index].take(&mut self.reserve)? {
                 let link = self.insert(socket, SocketAddr::new(key.remote, port), Phase::Offered);
                 self.queued.push(Event::Incoming { link, key });
             } else if !self.listeners[index].ready {
@@ -184,7 +191,7 @@ impl Transport for TcpTransport {
 
     fn connect(&mut self, key: ConnKey) -> Result<LinkId, Failure> {
         let remote = SocketAddr::new(key.remote, self.port);
-        let socket = self.dial(key.local, remote)?;
+        let socket = self.dial(key, remote)?;
         let id = self.insert(socket, remote, Phase::Dialling);
         self.watch(id).map(|()| id).map_err(|errno| {
             self.close(id);
@@ -235,7 +242,7 @@ impl Transport for TcpTransport {
 
     fn close(&mut self, id: LinkId) {
         if self.link(id).is_some() {
-            self.links.remove(slot(id));
+            self.reserve.close(self.links.remove(slot(id)));
             self.queued.retain(|event| !concerns(event, id));
         }
     }

@@ -10,6 +10,7 @@ use rds_proto::wire::TCP_PORT;
 use rds_proto::{ConnKey, Time};
 use socket2::Socket;
 
+use crate::reserve::DescriptorReserve;
 use crate::socket;
 
 /// Linux lowers this to `net.core.somaxconn`.
@@ -50,8 +51,12 @@ impl Listener {
     }
 
     /// The next request. `None` with `ready` still set means that one was withdrawn.
-    pub(crate) fn take(&mut self) -> io::Result<Option<(Socket, ConnKey, u16)>> {
-        let (socket, peer) = match self.socket.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) {
+    pub(crate) fn take(
+        &mut self,
+        reserve: &mut DescriptorReserve,
+    ) -> io::Result<Option<(Socket, ConnKey, u16)>> {
+        let accept = || self.socket.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC);
+        let (socket, peer) = match reserve.open(accept) {
             Ok(accepted) => accepted,
             Err(error) => {
                 return match error.kind() {

@@ -27,6 +27,15 @@ pub(crate) fn open(address: SocketAddr) -> io::Result<Socket> {
     Ok(socket)
 }
 
+/// Sets the ToS byte, or IPv6's traffic class, of the packets to `remote`. TCP keeps the two low
+/// bits for ECN.
+pub(crate) fn set_tos(socket: &Socket, remote: SocketAddr, tos: u8) -> io::Result<()> {
+    match remote {
+        SocketAddr::V4(_) => socket.set_tos_v4(tos.into()),
+        SocketAddr::V6(_) => socket.set_tclass_v6(tos.into()),
+    }
+}
+
 /// Discards every later packet before TCP sees it, and so before TCP acknowledges it.
 pub(crate) fn drop_all_packets(socket: &Socket) -> io::Result<()> {
     let keep_no_bytes = SockFilter::new((libc::BPF_RET | libc::BPF_K) as u16, 0, 0, 0);

@@ -219,3 +219,36 @@ fn running_out_of_descriptors_pauses_accepting() {
     );
     assert_eq!(transport.deadline(), None);
 }
+
+/// Counts the packets that match an nftables expression, from now on.
+fn count_packets<'a>(netns: &'a Netns, name: &str, matching: &str) -> impl Fn() -> u64 + use<'a> {
+    let chain = format!("chain in {{ type filter hook input priority 0; {matching} counter; }}");
+    netns.sh(&format!("nft 'table inet {name} {{ {chain}; }}'"));
+    let list = format!("nft list table inet {name}");
+    move || {
+        let table = netns.sh(&list);
+        let mut words = table.split_whitespace().skip_while(|&word| word != "packets");
+        words.nth(1).unwrap().parse().unwrap()
+    }
+}
+
+#[test]
+fn a_lane_marks_its_packets_from_the_syn_on() {
+    const TOS: u8 = 0x28;
+    let Some(netns) = Netns::new() else { return };
+    netns.sh("ip addr add fd00::1 dev lo nodad; ip addr add fd00::2 dev lo nodad");
+    for (family, ends) in [("ip", ["127.0.0.1", "127.0.0.2"]), ("ip6", ["fd00::1", "fd00::2"])] {
+        let marked = format!("{family} dscp {}", TOS >> 2);
+        let syns = format!("{marked} tcp dport {TCP_PORT} tcp flags syn");
+        let syns = count_packets(&netns, &format!("syns_{family}"), &syns);
+        let [local, remote] = ends.map(|end| end.parse().unwrap());
+        netns.enter(|| {
+            let (mut dialler, listener) = (transport(), Listener::bind(remote));
+            for (tos, marked) in [(0, 0), (TOS, 1)] {
+                dialler.connect(ConnKey { local, remote, tos }).unwrap();
+                listener.accept();
+                assert_eq!(syns(), marked, "{family}");
+            }
+        });
+    }
+}
