@@ -5,14 +5,15 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::ops::{Deref, Range};
 use std::os::fd::AsFd;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::rc::Rc;
 
 use rds_ipc::shm::{Access, DaemonPage, Head, Mapping, Page, QueuePage, Ring};
 
-use super::folder::{DRAFT, FileId, Folder, Kind, create_draft};
+use super::folder::{Common, DRAFT, FileId, Folder, Kind, create_draft};
+use super::inventory::Identity;
 use super::sigbus::Guard;
-use super::spare::Spare;
+use super::spare::Share;
 use super::{damaged, pages};
 
 /// A file of the folder, mapped. It holds no descriptor, so it can grow when none is left.
@@ -20,10 +21,62 @@ use super::{damaged, pages};
 pub struct StateFile<P: Page> {
     guard: Guard,
     mapping: Mapping<P>,
-    id: FileId,
     path: PathBuf,
     len: Cell<usize>,
-    spare: Rc<Spare>,
+    may_use_spare: bool,
+    /// Declared last, so that it is dropped after the mapping has let go of the pages.
+    entry: Entry,
+}
+
+/// A file's place in its folder.
+#[derive(Debug)]
+struct Entry {
+    folder: Rc<Common>,
+    id: FileId,
+    identity: Identity,
+    /// Bytes that it has had from the spare room.
+    spent: Cell<u64>,
+}
+
+impl Entry {
+    fn share(&self) -> Share {
+        if self.id.kind == Kind::Daemon { Share::ReceiveRings } else { Share::Logs }
+    }
+
+    /// Calls `take`, with the spare room's help if that finds no `len` bytes.
+    fn spend(&self, len: usize, take: impl Fn() -> io::Result<()>) -> io::Result<()> {
+        let spent = self.folder.spare.spend(self.share(), len, take)?;
+        self.spent.set(self.spent.get() + spent);
+        Ok(())
+    }
+
+    /// To be called as soon as pages have been freed, before an application takes them.
+    fn refill_spare(&self) {
+        self.folder.spare.give_back(self.share(), self.spent.take());
+    }
+
+    /// Has the folder watch that the file keeps its name, and a socket's descriptor too.
+    fn register(&self) {
+        let mut inventory = self.folder.inventory.borrow_mut();
+        inventory.insert(self.id, self.identity);
+        let descriptor = Kind::Descriptor.of(self.id.number);
+        if self.id.kind == Kind::Daemon
+            && let Ok(found) = fs::metadata(self.folder.path.join(descriptor.name()))
+        {
+            inventory.insert(descriptor, Identity::of(&found));
+        }
+    }
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        let mut inventory = self.folder.inventory.borrow_mut();
+        inventory.release(self.id, self.identity);
+        if self.id.kind == Kind::Daemon {
+            inventory.remove(Kind::Descriptor.of(self.id.number));
+        }
+        self.refill_spare();
+    }
 }
 
 impl<P: Page> StateFile<P> {
@@ -36,76 +89,111 @@ impl<P: Page> StateFile<P> {
         reserved: &[Range<usize>],
         fill: impl FnOnce(&P),
     ) -> io::Result<Self> {
-        let fill = |_: &File, page: &P| {
-            fill(page);
-            Ok(())
-        };
-        Self::make(folder.path(), folder.spare_for(id), id, len, reserved, fill)
+        Self::make(&folder.common, id, true, len, reserved, through_mapping(fill))
+    }
+
+    /// Like [`Self::create`], for a file that never uses the spare room: one whose messages may
+    /// stay for long, and would keep that room from those that can move.
+    pub fn create_without_spare(
+        folder: &Folder,
+        id: FileId,
+        len: usize,
+        reserved: &[Range<usize>],
+        fill: impl FnOnce(&P),
+    ) -> io::Result<Self> {
+        Self::make(&folder.common, id, false, len, reserved, through_mapping(fill))
+    }
+
+    /// Keeps a file from using the spare room from now on. The choice is not stored, so a file
+    /// that was [opened](Self::open) needs it again.
+    #[must_use]
+    pub fn without_spare(self) -> Self {
+        Self { may_use_spare: false, ..self }
     }
 
     /// Puts a copy of its first `len` bytes in its place. The old pages then stay as they are for
     /// as long as anything refers to them.
     pub fn replace(&self, len: usize) -> io::Result<Self> {
-        let folder = self.path.parent().ok_or(io::ErrorKind::NotFound)?;
-        let mut source = File::open(&self.path)?.take(len as u64);
-        let fill = |mut file: &File, _: &P| io::copy(&mut source, &mut file).map(drop);
-        Self::make(folder, &self.spare, self.id, len, std::slice::from_ref(&(0..len)), fill)
+        let Entry { folder, id, identity, .. } = &self.entry;
+        let fill = |mut file: &File, _: &P| {
+            identity.find_at(&self.path)?;
+            let source = folder.descriptors.open(|| File::open(&self.path))?;
+            io::copy(&mut (&*source).take(len as u64), &mut file).map(drop)
+        };
+        Self::make(folder, *id, self.may_use_spare, len, std::slice::from_ref(&(0..len)), fill)
     }
 
     fn make(
-        folder: &Path,
-        spare: &Rc<Spare>,
+        folder: &Rc<Common>,
         id: FileId,
+        may_use_spare: bool,
         len: usize,
         reserved: &[Range<usize>],
         fill: impl FnOnce(&File, &P) -> io::Result<()>,
     ) -> io::Result<Self> {
-        let draft = folder.join(DRAFT);
+        let draft = folder.path.join(DRAFT);
         let make = || {
-            let file = create_draft(folder)?;
+            let file = folder.descriptors.open(|| create_draft(&folder.path))?;
             file.set_len(len as u64)?;
-            let this = Self::map(folder, spare, id, &file, len)?;
+            let this = Self { may_use_spare, ..Self::map(folder, id, &file)? };
             let populate = || {
-                reserved.iter().all(|range| pages::reserve(&this.mapping, &draft, range.clone()))
+                reserved.iter().try_for_each(|range| {
+                    pages::reserve(&this.mapping, &draft, range.clone(), &folder.descriptors)
+                })
             };
-            if !(populate() || id.kind == Kind::Log && this.spare.spend(len, populate)) {
-                return Err(io::Error::from_raw_os_error(libc::ENOSPC));
+            // A new socket can be refused, and helps no message to leave.
+            if may_use_spare && !matches!(id.kind, Kind::Client | Kind::Daemon) {
+                this.entry.spend(len, populate)?;
+            } else {
+                populate()?;
             }
             fill(&file, &this)?;
             this.preamble().seal::<P>();
             this.rely_on()?;
             fs::rename(&draft, &this.path)?;
+            this.entry.register();
             Ok(this)
         };
-        make().inspect_err(|_| drop(fs::remove_file(&draft)))
+        make().inspect_err(|error| {
+            let _ = fs::remove_file(&draft);
+            folder.spare.refill(Share::Logs);
+            folder.health.borrow_mut().note_failure("make", &folder.path.join(id.name()), error);
+        })
     }
 
     /// Maps an existing file. An error of kind `InvalidData` says what is wrong with its contents.
     pub fn open(folder: &Folder, id: FileId, least_len: usize) -> io::Result<Self> {
-        let file = folder.open(id, Access::Write).map_err(|error| match error.kind() {
+        let file = folder.common.descriptors.open(|| folder.open(id, Access::Write));
+        let file = file.map_err(|error| match error.kind() {
             io::ErrorKind::NotFound => damaged("it is missing"),
             _ => error,
         })?;
-        let len = file.metadata()?.len() as usize;
-        let this = Self::map(folder.path(), folder.spare_for(id), id, &file, len)?;
+        let this = Self::map(&folder.common, id, &file)?;
         // A newer layout may well have another size, so its version is the better message.
         this.preamble().check::<P>().map_err(damaged)?;
-        if len < least_len {
-            return Err(damaged(format!("it has {len} bytes, and needs {least_len}")));
+        if this.size() < least_len {
+            return Err(damaged(format!("it has {} bytes, and needs {least_len}", this.size())));
         }
+        this.entry.register();
         Ok(this)
     }
 
-    fn map(
-        folder: &Path,
-        spare: &Rc<Spare>,
-        id: FileId,
-        file: &File,
-        len: usize,
-    ) -> io::Result<Self> {
+    fn map(folder: &Rc<Common>, id: FileId, file: &File) -> io::Result<Self> {
+        let metadata = file.metadata()?;
         let mapping = Mapping::<P>::new(file.as_fd(), Access::Write)?;
-        let (path, spare) = (folder.join(id.name()), Rc::clone(spare));
-        Ok(Self { guard: Guard::new(mapping.span()), mapping, id, path, len: len.into(), spare })
+        Ok(Self {
+            guard: Guard::new(mapping.span()),
+            mapping,
+            path: folder.path.join(id.name()),
+            len: Cell::new(metadata.len() as usize),
+            may_use_spare: true,
+            entry: Entry {
+                folder: Rc::clone(folder),
+                id,
+                identity: Identity::of(&metadata),
+                spent: Cell::new(0),
+            },
+        })
     }
 
     /// To be called once its contents have been checked. Until then a `SIGBUS` only makes it look
@@ -115,7 +203,7 @@ impl<P: Page> StateFile<P> {
         if !self.is_intact() {
             return Err(damaged("part of it cannot be read"));
         }
-        if matches!(self.id.kind, Kind::Journal | Kind::Congestion | Kind::Log) {
+        if matches!(self.id().kind, Kind::Journal | Kind::Congestion | Kind::Log) {
             self.guard.make_fatal(&self.path);
         }
         Ok(())
@@ -124,7 +212,7 @@ impl<P: Page> StateFile<P> {
     /// Which file it is.
     #[inline]
     pub fn id(&self) -> FileId {
-        self.id
+        self.entry.id
     }
 
     /// Its length, holes included.
@@ -138,25 +226,49 @@ impl<P: Page> StateFile<P> {
         self.preamble().is_sealed::<P>()
     }
 
-    /// Gives it pages in `range`, unless the file system is full.
+    /// Gives it pages in `range`. If it cannot, [`Folder::problem`] says why.
     pub fn reserve(&self, range: Range<usize>) -> bool {
-        let before = self.len.get();
-        if range.end > before && !self.resize(range.end) {
-            return false;
-        }
-        let done = pages::reserve(&self.mapping, &self.path, range);
-        if !done && self.len.get() > before {
-            self.resize(before);
-        }
-        done
+        self.note_growth(self.try_reserve(range))
     }
 
-    fn resize(&self, len: usize) -> bool {
-        let done = nix::unistd::truncate(&self.path, len as _).is_ok();
-        if done {
-            self.len.set(len);
+    fn try_reserve(&self, range: Range<usize>) -> io::Result<()> {
+        let before = self.len.get();
+        if range.end > before {
+            self.resize(range.end)?;
         }
-        done
+        let descriptors = &self.entry.folder.descriptors;
+        pages::reserve(&self.mapping, &self.path, range, descriptors).inspect_err(|_| {
+            if self.len.get() > before {
+                let _ = self.resize(before);
+            }
+        })
+    }
+
+    /// Keeps the cause of a failure for the log, and returns whether it grew.
+    fn note_growth(&self, outcome: io::Result<()>) -> bool {
+        let health = &self.entry.folder.health;
+        outcome.inspect_err(|why| health.borrow_mut().note_failure("grow", &self.path, why)).is_ok()
+    }
+
+    fn resize(&self, len: usize) -> io::Result<()> {
+        self.entry.identity.find_at(&self.path)?;
+        nix::unistd::truncate(&self.path, len as _)?;
+        self.len.set(len);
+        Ok(())
+    }
+
+    /// Frees its pages from `offset` on, for the spare room first. They read as zeros afterwards.
+    pub fn discard_from(&self, offset: usize) {
+        self.mapping.discard_from(offset);
+        self.entry.refill_spare();
+    }
+}
+
+/// For [`StateFile::make`], where the first contents need no descriptor.
+fn through_mapping<P>(fill: impl FnOnce(&P)) -> impl FnOnce(&File, &P) -> io::Result<()> {
+    |_, page| {
+        fill(page);
+        Ok(())
     }
 }
 
@@ -167,13 +279,18 @@ impl<P: QueuePage> StateFile<P> {
     /// For [`Ring::reserve`](rds_ipc::shm::Ring::reserve). A ring that is `empty` gains nothing
     /// by waiting, so it may use the spare room.
     pub fn grow_ring(&self, span: Range<usize>, empty: bool) -> bool {
-        let grow = || self.reserve(P::RING_OFFSET + span.start..P::RING_OFFSET + span.end);
-        grow() || empty && self.spare.spend(span.len(), grow)
+        let grow = || self.try_reserve(P::RING_OFFSET + span.start..P::RING_OFFSET + span.end);
+        self.note_growth(if empty && self.may_use_spare {
+            self.entry.spend(span.len(), grow)
+        } else {
+            grow()
+        })
     }
 
     /// Frees all but the smallest ring.
     pub fn shrink_ring(&self) {
-        self.resize(P::IDLE_LEN);
+        let _ = self.resize(P::IDLE_LEN);
+        self.entry.refill_spare();
     }
 }
 

@@ -1,6 +1,7 @@
 //! The state folder: its lock, and the names of its files.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::ffi::OsString;
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -12,11 +13,15 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Context, bail, ensure};
 use rds_ipc::path;
 use rds_ipc::shm::Access;
+use rds_proto::Time;
 use rustix::net::SocketAddrUnix;
 use strum::{EnumIter, FromRepr, IntoEnumIterator};
 
 use super::damaged;
-use super::spare::Spare;
+use super::descriptors::DescriptorReserve;
+use super::health::Health;
+use super::inventory::{Identity, Inventory};
+use super::spare::{Share, Spare};
 
 /// A daemon that was just killed takes a moment to let go of its lock.
 const LOCK_TIMEOUT: Duration = Duration::from_millis(700);
@@ -84,16 +89,24 @@ impl FileId {
     }
 }
 
+/// The part of a [`Folder`] that each of its files refers to.
+#[derive(Debug)]
+pub(super) struct Common {
+    pub(super) path: PathBuf,
+    pub(super) spare: Spare,
+    pub(super) descriptors: DescriptorReserve,
+    pub(super) inventory: RefCell<Inventory>,
+    pub(super) health: RefCell<Health>,
+}
+
 /// The folder, locked for this daemon.
 #[derive(Debug)]
 pub struct Folder {
-    path: PathBuf,
+    pub(super) common: Rc<Common>,
     lock: File,
     /// Where this run puts the files that it cannot use.
     aside: PathBuf,
     files_set_aside: Cell<u64>,
-    /// For logs, and for receive rings. A message may need one of each.
-    spares: [Rc<Spare>; 2],
 }
 
 impl Folder {
@@ -131,18 +144,22 @@ impl Folder {
         let now = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         let mut aside = path.clone().into_os_string();
         aside.push(format!(".aside-{}", now.as_millis()));
-        let spare = || {
-            let file = create_draft(&path)
-                .and_then(|file| fs::remove_file(path.join(DRAFT)).map(|()| file));
-            file.map(Spare::new).map(Rc::new).with_context(|| format!("cannot write to {shown}"))
-        };
-        let spares = [spare()?, spare()?];
-        Ok(Self { path, lock, aside: aside.into(), files_set_aside: Cell::new(0), spares })
+        // A draft that a crash left holds pages.
+        let _ = fs::remove_file(path.join(DRAFT));
+        let common = Rc::new(Common {
+            spare: Spare::open(&path).with_context(|| format!("cannot write to {shown}"))?,
+            descriptors: DescriptorReserve::default(),
+            inventory: Inventory::new(Identity::of(&lock.metadata()?)).into(),
+            health: RefCell::default(),
+            path,
+        });
+        common.descriptors.refill();
+        Ok(Self { common, lock, aside: aside.into(), files_set_aside: Cell::new(0) })
     }
 
     /// Where it is.
     pub fn path(&self) -> &Path {
-        &self.path
+        &self.common.path
     }
 
     /// Whether it is in memory, where writing to it causes no disk traffic.
@@ -153,16 +170,29 @@ impl Folder {
 
     /// Holds room back for queues that could otherwise never move. `false` if there is too little.
     pub fn refill_spares(&self) -> bool {
-        self.spares.iter().rev().all(|spare| spare.refill())
+        let whole = self.common.spare.refill(Share::ReceiveRings);
+        self.common.health.borrow_mut().full = !whole;
+        whole
     }
 
-    pub(super) fn spare_for(&self, id: FileId) -> &Rc<Spare> {
-        &self.spares[usize::from(id.kind != Kind::Log)]
+    /// Looks for files that were deleted or replaced, and logs what is wrong. To be called about
+    /// twice a second.
+    pub(crate) fn check(&self, now: Time) {
+        let Common { path, descriptors, inventory, health, .. } = &*self.common;
+        descriptors.refill();
+        inventory.borrow_mut().check(path);
+        health.borrow_mut().review(path, inventory.borrow().loss(), now);
+    }
+
+    /// What is wrong with it, in a sentence for an operator: it or a file in it is gone, a queue
+    /// cannot grow, or its file system is full.
+    pub fn problem(&self) -> Option<String> {
+        self.common.health.borrow().problem(self.path())
     }
 
     /// Where a file is.
     pub fn path_of(&self, id: FileId) -> PathBuf {
-        self.path.join(id.name())
+        self.path().join(id.name())
     }
 
     /// The address for a socket's descriptor, even if the folder's path is too long for one.
@@ -173,17 +203,23 @@ impl Folder {
         })
     }
 
-    /// Its files in order, and whether it has any others.
+    /// Its files in order, and whether it has any others, apart from the spare room.
     pub fn list(&self) -> io::Result<(Vec<FileId>, bool)> {
         let (mut files, mut others) = (Vec::new(), false);
-        for entry in fs::read_dir(&self.path)? {
-            match entry?.file_name().to_str().and_then(FileId::parse) {
+        for name in self.names()? {
+            match name.to_str().and_then(FileId::parse) {
                 Some(id) => files.push(id),
                 None => others = true,
             }
         }
         files.sort_unstable();
         Ok((files, others))
+    }
+
+    /// Everything in it but the spare room, which holds no state.
+    fn names(&self) -> io::Result<Vec<OsString>> {
+        let names = fs::read_dir(self.path())?.map(|entry| Ok(entry?.file_name()));
+        names.filter(|name| !name.as_ref().is_ok_and(|name| Spare::owns(name))).collect()
     }
 
     /// Opens a file. `InvalidData` means that something else has its name.
@@ -207,6 +243,12 @@ impl Folder {
 
     /// Deletes a file, if it is there.
     pub fn remove(&self, id: FileId) {
+        let mut inventory = self.common.inventory.borrow_mut();
+        if id.kind == Kind::Descriptor {
+            // With another file in this one's place, a socket looks closed before any check.
+            inventory.check_file(self.path(), id);
+        }
+        inventory.remove(id);
         let _ = fs::remove_file(self.path_of(id));
     }
 
@@ -215,12 +257,13 @@ impl Folder {
         DirBuilder::new().mode(0o700).recursive(true).create(&self.aside)?;
         let names = match only {
             Some(id) => vec![id.name().into()],
-            None => {
-                fs::read_dir(&self.path)?.map(|e| Ok(e?.file_name())).collect::<io::Result<_>>()?
-            }
+            None => self.names()?,
         };
         for name in names {
-            match fs::rename(self.path.join(&name), self.aside.join(&name)) {
+            if let Some(id) = name.to_str().and_then(FileId::parse) {
+                self.common.inventory.borrow_mut().remove(id);
+            }
+            match fs::rename(self.path().join(&name), self.aside.join(&name)) {
                 Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
                 _ => self.files_set_aside.set(self.files_set_aside.get() + 1),
             }

@@ -1,8 +1,11 @@
 //! The files that outlive the daemon. `docs/architecture.md` describes the folder.
 
 pub(crate) mod crash;
+mod descriptors;
 mod file;
 mod folder;
+mod health;
+mod inventory;
 mod journal;
 mod log;
 mod pages;

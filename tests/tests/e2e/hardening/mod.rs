@@ -6,6 +6,7 @@ mod congestion;
 mod crashes;
 mod crowds;
 mod damage;
+mod deletions;
 mod fixture;
 mod footprint;
 mod limits;

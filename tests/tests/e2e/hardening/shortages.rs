@@ -1,10 +1,20 @@
 //! Running out of descriptors or state space.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+use std::time::Duration;
 
+use nix::poll::PollFlags;
+use nix::sys::statvfs::statvfs;
+use rds_client::RdsSocket;
 use rds_tests::{
     Daemon, DaemonBuilder, Signal, Traffic, address, address_pair, run, skip, wait_for, wait_until,
 };
@@ -44,6 +54,74 @@ fn a_daemon_without_descriptors_says_so_keeps_its_streams_and_recovers() {
     traffic.finish();
 }
 
+/// Runs `body` while idle clients take every descriptor that the daemon has or frees.
+fn without_descriptors(daemon: &Daemon, body: impl FnOnce()) {
+    /// Ends the thread when `body` fails, too.
+    struct Stop<'a>(&'a AtomicBool);
+    impl Drop for Stop<'_> {
+        fn drop(&mut self) {
+            self.0.store(true, Relaxed);
+        }
+    }
+    let (path, stopped) = (daemon.socket(), AtomicBool::new(false));
+    thread::scope(|scope| {
+        let _stop = Stop(&stopped);
+        scope.spawn(|| {
+            let mut clients = Vec::new();
+            while !stopped.load(Relaxed) {
+                clients.push(UnixStream::connect(&path).unwrap());
+                // One that was refused has an answer to read.
+                clients.retain(|client| !is_ready(client, PollFlags::POLLIN, Duration::ZERO));
+                thread::sleep(Duration::from_micros(500));
+            }
+        });
+        wait_for_log(daemon, "Too many open files");
+        body();
+    });
+}
+
+#[test]
+fn a_log_moves_and_its_link_returns_without_descriptors() {
+    reset_without_descriptors(Daemon::builder());
+}
+
+#[test]
+fn a_log_moves_without_descriptors_on_an_old_kernel() {
+    old_kernel().into_iter().for_each(reset_without_descriptors);
+}
+
+/// A reset after a zero-copy send makes the log move to a new file.
+fn reset_without_descriptors(options: DaemonBuilder) {
+    const LONG: usize = 200_000;
+    let options = options.wrapper(&["prlimit", "--nofile=64:64"]).set("heartbeat.timeout", "1h");
+    let (lower, higher) = address_pair();
+    // The lower address dials, and the higher accepts.
+    for (own, other) in [(lower, higher), (higher, lower)] {
+        let daemon = options.clone().listen(own).start();
+        let mut peer = Daemon::builder().listen(other).start();
+        let (sender, reader, mut control) = (daemon.bind(0), peer.bind(0), control(&daemon));
+        sender.set_send_buffer_size(4 * MIB).unwrap();
+        expect_no_more(&sender, &reader);
+        let log = || fs::metadata(state_files(&daemon, "log").remove(0)).unwrap().ino();
+        let first_log = log();
+        without_descriptors(&daemon, || {
+            for round in 0..6 {
+                freeze(&mut peer);
+                let before = control.report().unwrap().counters["send_messages"];
+                send_all(&sender, name(&reader), round..round + 1, LONG);
+                wait_until("the message to be taken", || {
+                    control.report().unwrap().counters["send_messages"] > before
+                });
+                control.reset(own, None, None).unwrap();
+                peer.signal(Signal::SIGCONT);
+                expect_all(&reader, round..round + 1, LONG);
+                expect_no_more(&sender, &reader);
+                assert!(round > 0 || log() != first_log, "the log did not have to move");
+            }
+        });
+    }
+}
+
 /// A small file system in place of a daemon's folder.
 struct Small(PathBuf);
 
@@ -79,14 +157,19 @@ fn a_full_state_folder_refuses_by_name_loses_nothing_and_recovers() {
     fill_the_state_folder(Daemon::builder());
 }
 
-/// Before Linux 5.14, `madvise` does not know the advice that reserves pages.
 #[test]
 fn a_full_state_folder_does_the_same_on_an_old_kernel() {
+    old_kernel().into_iter().for_each(fill_the_state_folder);
+}
+
+/// Before Linux 5.14, `madvise` does not know the advice that reserves pages.
+fn old_kernel() -> Option<DaemonBuilder> {
     if Command::new("strace").arg("-V").output().is_err() {
-        return skip("strace is not installed");
+        skip("strace is not installed");
+        return None;
     }
     let strace = ["strace", "-D", "--trace=madvise", "--inject=madvise:error=EINVAL"];
-    fill_the_state_folder(Daemon::builder().wrapper(&strace));
+    Some(Daemon::builder().wrapper(&strace))
 }
 
 fn fill_the_state_folder(options: DaemonBuilder) {
@@ -147,11 +230,114 @@ fn a_state_folder_that_send_rings_have_filled_still_drains() {
     daemon.launch();
     let (reader, senders) = (daemon.bind(0), [(); 12].map(|()| daemon.bind(0)));
     freeze(&mut daemon);
-    let large = message(1, MIB);
-    let sent =
-        senders.iter().filter(|from| from.try_send_to(&large, name(&reader)).is_ok()).count();
-    assert!((2..senders.len()).contains(&sent), "{sent} were accepted");
+    let sent = send_while_room_lasts(&senders, &reader, MIB);
     small.fill();
     daemon.signal(Signal::SIGCONT);
+    (0..sent).for_each(|_| expect_all(&reader, 1..2, MIB));
+}
+
+/// Bytes that a daemon holds back.
+const SPARE_ROOM: u64 = 9 << 19;
+
+fn wait_for_spare_room(daemon: &Daemon) {
+    wait_until("the spare room", || {
+        let usage = statvfs(daemon.folder()).unwrap();
+        (usage.blocks() - usage.blocks_free()) * usage.fragment_size() >= SPARE_ROOM
+    });
+}
+
+/// Sends one message of `len` bytes from each socket that finds room for it, and gives their count.
+fn send_while_room_lasts(senders: &[RdsSocket], to: &RdsSocket, len: usize) -> usize {
+    let message = message(1, len);
+    let sent = senders.iter().filter(|from| from.try_send_to(&message, name(to)).is_ok()).count();
+    assert!((2..senders.len()).contains(&sent), "{sent} were accepted");
+    sent
+}
+
+#[test]
+fn a_state_folder_that_is_filled_while_no_daemon_runs_still_drains() {
+    if !is_root("mounting a file system") {
+        return;
+    }
+    for (end, same_host) in [(Daemon::stop as fn(&mut Daemon), false), (Daemon::kill, true)] {
+        let (mut daemon, peer) = (Daemon::builder().stopped(), Daemon::start());
+        let small = Small::under(&daemon);
+        daemon.launch();
+        let reader = if same_host { daemon.bind(0) } else { peer.bind(0) };
+        let senders = [(); 14].map(|()| daemon.bind(0));
+        expect_no_more(&senders[0], &reader);
+        wait_for_spare_room(&daemon);
+        end(&mut daemon);
+        let sent = send_while_room_lasts(&senders, &reader, MIB);
+        small.fill();
+        daemon.launch();
+        (0..sent).for_each(|_| expect_all(&reader, 1..2, MIB));
+        assert_eq!(counter(&daemon, "state_set_aside"), 0);
+    }
+}
+
+#[test]
+fn a_state_folder_that_senders_keep_full_drains_message_after_message() {
+    const EACH: u32 = 4;
+    if !is_root("mounting a file system") {
+        return;
+    }
+    let (mut daemon, peer) = (Daemon::builder().stopped(), Daemon::start());
+    let small = Small::under(&daemon);
+    daemon.launch();
+    let readers = [daemon.bind(0), peer.bind(0)];
+    // Their send rings would take twice the file system.
+    let senders = [(); 24].map(|()| daemon.bind(0));
+    readers.iter().for_each(|reader| expect_no_more(&senders[0], reader));
+    wait_for_spare_room(&daemon);
+    daemon.kill();
+    send_while_room_lasts(&senders, &readers[0], MIB);
+    small.fill();
+    thread::scope(|scope| {
+        for (sender, reader) in senders.iter().zip(readers.iter().cycle()) {
+            scope.spawn(move || send_all(sender, name(reader), 2..2 + EACH, MIB));
+        }
+        for reader in &readers {
+            scope.spawn(|| {
+                let (mut next, mut left) = (HashMap::new(), senders.len() as u32 / 2 * EACH);
+                while left > 0 {
+                    let (got, from) = reader.recv_with(|got, from| (got.to_vec(), from)).unwrap();
+                    if got != message(1, MIB) {
+                        let number = next.entry(from).or_insert(2);
+                        assert!(got == message(*number, MIB), "message {number} from {from}");
+                        (*number, left) = (*number + 1, left - 1);
+                    }
+                }
+            });
+        }
+        daemon.launch();
+    });
+}
+
+/// The first release's spare room ended with its daemon.
+#[test]
+fn a_full_state_folder_without_spare_room_names_the_cause_and_moves_on_what_it_is_given() {
+    if !is_root("mounting a file system") {
+        return;
+    }
+    let (mut daemon, peer) = (Daemon::builder().stopped(), Daemon::start());
+    let small = Small::under(&daemon);
+    daemon.launch();
+    let (reader, senders) = (peer.bind(0), [(); 14].map(|()| daemon.bind(0)));
+    expect_no_more(&senders[0], &reader);
+    daemon.kill();
+    state_files(&daemon, "spare").into_iter().for_each(|file| fs::remove_file(file).unwrap());
+    // Enough for one log to take a message, but not if receive rings get their share first.
+    let room = daemon.folder().join("room");
+    fs::write(&room, vec![1; 5 * MIB / 2]).unwrap();
+    let sent = send_while_room_lasts(&senders, &reader, MIB);
+    small.fill();
+    daemon.launch();
+    let log = state_files(&daemon, "log").remove(0);
+    wait_for_log(&daemon, &format!("cannot grow {}: No space left on device", log.display()));
+
+    daemon.kill();
+    fs::remove_file(room).unwrap();
+    daemon.launch();
     (0..sent).for_each(|_| expect_all(&reader, 1..2, MIB));
 }

@@ -225,11 +225,14 @@ impl Usage {
             line.trim_end_matches("kB").trim().parse::<u64>().unwrap()
         };
         let files = fs::read_dir(state_folder(daemon)).unwrap();
+        // The spare room is taken a moment after the start, and is always the same.
+        let files =
+            files.flatten().filter(|file| file.path().extension() != Some("spare".as_ref()));
         let maps = fs::read_to_string(format!("{process}/maps")).unwrap();
         Self {
             descriptors: fs::read_dir(format!("{process}/fd")).unwrap().count(),
             mappings: maps.matches(".state/").count(),
-            state: files.filter_map(|file| Some(file.ok()?.metadata().ok()?.blocks() * 512)).sum(),
+            state: files.filter_map(|file| Some(file.metadata().ok()?.blocks() * 512)).sum(),
             private: 1024 * (kib("RssAnon:") + kib("VmPTE:")),
         }
     }
