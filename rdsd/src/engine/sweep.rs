@@ -45,6 +45,7 @@ impl Sweep {
             tables.links.trim();
             cx.heuristics.sorter.trim();
             self.check_space(cx);
+            cx.folder.check(cx.now);
         }
     }
 
