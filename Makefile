@@ -4,7 +4,7 @@ VENV := $(TARGET)/venv
 # The tests use ip, ss and nft, which Debian keeps off an ordinary user's path.
 export PATH := $(PATH):/usr/sbin:/sbin
 
-.PHONY: build demo check test run-tests setup lab lint sim sim-plant fuzz
+.PHONY: build demo check test run-tests setup lab lint flow sim sim-plant fuzz
 
 build:
 	$(CARGO) build --release
@@ -40,6 +40,15 @@ setup:
 # The guest for LAB_KERNEL (6.12 or 6.1).
 lab:
 	tests/lab/prepare
+
+# The flow-control tests at full size, one at a time so that their figures mean something.
+flow: export RDS_OUTSTANDING_MIB ?= 1024
+flow: export RDS_WINDOWS ?= 5
+flow: export RDS_RESTARTS ?= 10
+flow: export RDS_RESTART_CLIENTS ?= 1000
+flow:
+	$(CARGO) build --release --workspace
+	$(CARGO) test --release --workspace --test e2e -- flow:: --include-ignored --nocapture --test-threads 1
 
 SEEDS ?= 20000
 

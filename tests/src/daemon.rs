@@ -229,6 +229,16 @@ impl Daemon {
         self.process.as_mut().unwrap().signal(signal);
     }
 
+    /// Sends it SIGSTOP, and waits until that has taken effect.
+    #[track_caller]
+    pub fn freeze(&mut self) {
+        self.signal(Signal::SIGSTOP);
+        let status = format!("/proc/{}/status", self.id());
+        wait_until("the daemon to stop", || {
+            fs::read_to_string(&status).unwrap().contains("stopped")
+        });
+    }
+
     /// Whether it was started and has not exited.
     pub fn is_running(&mut self) -> bool {
         self.process.as_mut().is_some_and(Process::is_running)

@@ -12,6 +12,7 @@ mod paths;
 pub mod peer;
 pub mod probe;
 mod process;
+pub mod requests;
 mod traffic;
 pub mod transport_suite;
 

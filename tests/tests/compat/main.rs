@@ -3,6 +3,7 @@
 mod clients;
 mod config;
 mod fabric;
+mod flow;
 mod names;
 mod peers;
 mod state;

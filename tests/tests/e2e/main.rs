@@ -6,6 +6,7 @@ mod captures;
 mod delivery;
 mod events;
 mod examples;
+mod flow;
 mod hardening;
 mod install;
 mod live_changes;

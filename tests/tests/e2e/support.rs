@@ -1,11 +1,11 @@
 //! What the tests of sockets and tools share.
 
+use std::io;
 use std::net::SocketAddr;
-use std::{fs, io};
 
 use rds_client::control::Report;
 use rds_client::{MAX_MESSAGE, RdsSocket, SendError};
-use rds_tests::{Daemon, Signal, wait_for, wait_until};
+use rds_tests::{Daemon, wait_for};
 
 /// Both sides of the sizes at which a record, page, write or ring changes.
 pub const SIZES: [usize; 16] = [
@@ -82,7 +82,5 @@ pub fn drain(socket: &RdsSocket, count: u64) {
 
 /// Sends SIGSTOP, and waits until it has taken effect.
 pub fn freeze(daemon: &mut Daemon) {
-    daemon.signal(Signal::SIGSTOP);
-    let status = format!("/proc/{}/status", daemon.id());
-    wait_until("the daemon to stop", || fs::read_to_string(&status).unwrap().contains("stopped"));
+    daemon.freeze();
 }

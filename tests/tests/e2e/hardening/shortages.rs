@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
 use std::os::unix::fs::MetadataExt;
-use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::atomic::AtomicBool;
@@ -18,6 +17,7 @@ use rds_client::RdsSocket;
 use rds_tests::{
     Daemon, DaemonBuilder, Signal, Traffic, address, address_pair, run, skip, wait_for, wait_until,
 };
+use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::support::*;
 
@@ -63,13 +63,16 @@ fn without_descriptors(daemon: &Daemon, body: impl FnOnce()) {
             self.0.store(true, Relaxed);
         }
     }
-    let (path, stopped) = (daemon.socket(), AtomicBool::new(false));
+    let (path, stopped) = (SockAddr::unix(daemon.socket()).unwrap(), AtomicBool::new(false));
     thread::scope(|scope| {
         let _stop = Stop(&stopped);
         scope.spawn(|| {
             let mut clients = Vec::new();
             while !stopped.load(Relaxed) {
-                clients.push(UnixStream::connect(&path).unwrap());
+                let client = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None).unwrap();
+                if clients.len() < 128 && client.connect(&path).is_ok() {
+                    clients.push(client);
+                }
                 // One that was refused has an answer to read.
                 clients.retain(|client| !is_ready(client, PollFlags::POLLIN, Duration::ZERO));
                 thread::sleep(Duration::from_micros(500));

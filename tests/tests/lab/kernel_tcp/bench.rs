@@ -35,6 +35,7 @@ pub struct Bench<'a> {
 /// Boots the guests. With `RDS_CAPTURE` set, the cable's traffic is kept as `1/cable.pcap`.
 pub fn boot(body: impl FnOnce(&Bench)) {
     c_program("rds-echo");
+    rds_tests::requests::program();
     Lab::new().drive(|_, kernel| {
         let (four, six) = (v4(KERNEL), v6(KERNEL));
         kernel.sh(&format!(

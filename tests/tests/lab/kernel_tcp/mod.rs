@@ -9,6 +9,7 @@ use bench::{Audit, Bench, Ends, Sender, boot, case, control, drops, pass};
 use bench::{start, tolerate, wait_for_traffic};
 use rds_tests::audit::figure;
 use rds_tests::lab::{v4, v6};
+use rds_tests::requests::{self, HostWithoutGrants};
 use rds_tests::{Daemon, Process, scale, sh, wait_until};
 
 #[test]
@@ -16,6 +17,7 @@ fn traffic() {
     boot(|bench| {
         case("either side first, IPv4 and IPv6", || either_side_first(bench));
         case("congestion", || congestion(bench));
+        case("clients that overrun an echo server", || overrun(bench));
         case("idle", || idle(bench));
     });
 }
@@ -71,6 +73,14 @@ fn congestion(bench: &Bench) {
         assert!(figure(&report, "enobufs") > 0, "the sender was never held back: {report}");
     }
     assert_eq!(drops(&daemon).0, [""; 0]);
+}
+
+fn overrun(bench: &Bench) {
+    for ends in bench.ends(v4) {
+        let builder = Daemon::builder().listen(ends.rdsd).set("limits.receive_overrun", 0);
+        let kernel = HostWithoutGrants::Kernel(bench.kernel, ends.kernel);
+        requests::overrun(&mut builder.start(), kernel, bench.port());
+    }
 }
 
 /// Some connections see the kernel answer pings and then stop; the others never see an answer.

@@ -9,15 +9,17 @@ use rds_tests::lab::{Lab, v4};
 use rds_tests::{Signal, Traffic, run, sh, wait_until};
 
 use super::node::{Node, builder};
-use super::{Device, RXE, SIW, both_hosts, case, each_of, faults, operation, reasons};
+use super::{Device, RXE, SIW, both_hosts, case, each_of, faults, operation, reasons, requests};
 
 #[test]
 fn on_roce() {
+    rds_tests::requests::program();
     Lab::new().guest(|| every_case(RXE));
 }
 
 #[test]
 fn on_iwarp() {
+    rds_tests::requests::program();
     Lab::new().guest(|| every_case(SIW));
 }
 
@@ -32,6 +34,7 @@ fn every_case(device: Device) {
         ("memlock", &|| operation::beyond_locked_memory(device)),
         ("allow", &|| operation::allowed_peers(device)),
         ("reconnects", &|| faults::reconnects(device)),
+        ("requests", &|| requests::keep_running(device)),
         ("pair", &|| one_pair(device)),
         ("reasons", &|| reasons::provoke_all(device)),
     ]);

@@ -7,6 +7,7 @@ use rds_proto::transport::{LinkId, LinkInfo, Transport};
 use rds_proto::wire::{HEADER_LEN, Header, PING_PORT, flag};
 use rds_tests::audit::figure;
 use rds_tests::lab::{Job, Lab, Remote, v4, v6};
+use rds_tests::requests::{self, HostWithoutGrants};
 use rds_tests::transport_suite::Rig;
 use rds_tests::{Process, Signal, c_program, scale, sh, wait_for, wait_until};
 use rds_transport_ib::{IbTransport, Settings};
@@ -19,6 +20,7 @@ const HIGH: u8 = 9;
 
 #[test]
 fn talks_to_linux() {
+    requests::program();
     Lab::new().drive(|_, kernel| {
         let up = kernel.spawn(
             "ip addr add 10.77.0.4/24 dev eth0; ip addr add 10.77.0.5/24 dev eth0
@@ -35,6 +37,7 @@ fn talks_to_linux() {
         case("IPv6", || both_ways(&node, kernel, (v6(1), v6(2)), 4100, true, ""));
         case("a lane without lane 0", || lanes(&node, kernel));
         case("a slow reader", || slow_reader(&node, kernel));
+        case("clients that overrun an echo server", || overrun(&mut node, kernel));
         case("resets, stops, kills and a blackhole", || interrupted(&mut node, kernel));
     });
 }
@@ -126,6 +129,12 @@ fn slow_reader(node: &Node, kernel: &Remote) {
     reader.signal(Signal::SIGCONT);
     let reports = sender.wait().success() + &reader.wait().success();
     assert!(figure(&reports, "enobufs") > 0, "{reports}");
+}
+
+fn overrun(node: &mut Node, kernel: &Remote) {
+    node.set(&["limits.receive_overrun=0"]);
+    requests::overrun(node, HostWithoutGrants::Kernel(kernel, v4(2)), 4260);
+    node.set(&["limits.receive_overrun=32MiB"]);
 }
 
 fn lanes(node: &Node, kernel: &Remote) {

@@ -7,6 +7,7 @@ mod ledger;
 mod node;
 mod operation;
 mod reasons;
+mod requests;
 mod transport;
 
 use std::fs;
