@@ -10,8 +10,9 @@ use std::rc::Rc;
 
 use rds_ipc::shm::{Access, DaemonPage, Head, Mapping, Page, QueuePage, Ring};
 
-use super::folder::{Common, DRAFT, FileId, Folder, Kind, create_draft};
+use super::folder::{Common, DRAFT, Folder, create_draft};
 use super::inventory::Identity;
+use super::names::{FileId, Kind};
 use super::sigbus::Guard;
 use super::spare::Share;
 use super::{damaged, pages};

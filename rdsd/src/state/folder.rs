@@ -1,4 +1,4 @@
-//! The state folder: its lock, and the names of its files.
+//! The state folder: its lock, and what its files have in common.
 
 use std::cell::{Cell, RefCell};
 use std::ffi::OsString;
@@ -15,79 +15,18 @@ use rds_ipc::path;
 use rds_ipc::shm::Access;
 use rds_proto::Time;
 use rustix::net::SocketAddrUnix;
-use strum::{EnumIter, FromRepr, IntoEnumIterator};
 
 use super::damaged;
 use super::descriptors::DescriptorReserve;
 use super::health::Health;
 use super::inventory::{Identity, Inventory};
+use super::names::{FileId, Kind};
 use super::spare::{Share, Spare};
 
 /// A daemon that was just killed takes a moment to let go of its lock.
 const LOCK_TIMEOUT: Duration = Duration::from_millis(700);
 /// The name of a file until it is whole.
 pub(super) const DRAFT: &str = "draft";
-
-/// The kinds of file. The numbers are stored in the journal.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, EnumIter, FromRepr)]
-#[repr(u8)]
-pub enum Kind {
-    /// The redo record.
-    Journal = 0,
-    /// The congestion maps.
-    Congestion = 1,
-    /// What a socket's application writes.
-    Client = 2,
-    /// What the daemon writes for a socket.
-    Daemon = 3,
-    /// The name that a socket's descriptor is bound to.
-    Descriptor = 4,
-    /// A connection's sequence numbers and unacknowledged messages.
-    Log = 5,
-}
-
-impl Kind {
-    fn suffix(self) -> &'static str {
-        match self {
-            Self::Journal => ".journal",
-            Self::Congestion => ".congestion",
-            Self::Client => ".tx",
-            Self::Daemon => ".rx",
-            Self::Descriptor => path::DESCRIPTOR_SUFFIX,
-            Self::Log => ".log",
-        }
-    }
-
-    /// The file of this kind with this number.
-    pub const fn of(self, number: u64) -> FileId {
-        FileId { number, kind: self }
-    }
-}
-
-/// Names a file in the folder. Numbers are never reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct FileId {
-    /// The socket's or connection's number, or 0 for the daemon's own files.
-    pub number: u64,
-    /// What it holds.
-    pub kind: Kind,
-}
-
-impl FileId {
-    /// Numbers stay below this, so that one fits a journal entry beside its kind.
-    pub(super) const LIMIT: u64 = 1 << 55;
-
-    /// Its name in the folder.
-    pub fn name(self) -> String {
-        format!("{}{}", self.number, self.kind.suffix())
-    }
-
-    fn parse(name: &str) -> Option<Self> {
-        Kind::iter()
-            .find_map(|kind| Some(kind.of(name.strip_suffix(kind.suffix())?.parse().ok()?)))
-            .filter(|id| id.number < Self::LIMIT && id.name() == name)
-    }
-}
 
 /// The part of a [`Folder`] that each of its files refers to.
 #[derive(Debug)]

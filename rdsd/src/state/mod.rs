@@ -8,6 +8,7 @@ mod health;
 mod inventory;
 mod journal;
 mod log;
+mod names;
 mod pages;
 mod sigbus;
 mod spare;
@@ -15,12 +16,13 @@ mod txn;
 
 pub use file::StateFile;
 pub(crate) use file::is_underused;
-pub use folder::{FileId, Folder, Kind};
+pub use folder::Folder;
 pub use journal::{Journal, JournalPage, Transaction};
 pub use log::{Added, Log, LogPage, Origin, Reader};
 pub(crate) use log::{FastPath, MAX_SEGMENT};
 // The names that these were released under.
 pub use log::{FastPath as Series, MAX_SEGMENT as MAX_RUN, Segment as Run};
+pub use names::{FileId, Kind};
 pub(crate) use txn::{Committed, Journalled, Staging, Txn};
 
 /// The error for a file whose contents cannot be used.
