@@ -6,18 +6,14 @@ use std::io::{ErrorKind, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
-use std::time::Duration;
 
-use nix::poll::PollFlags;
 use nix::sys::statvfs::statvfs;
 use rds_client::RdsSocket;
+use rds_client::control::ConnectionState;
 use rds_tests::{
     Daemon, DaemonBuilder, Signal, Traffic, address, address_pair, run, skip, wait_for, wait_until,
 };
-use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::support::*;
 
@@ -54,33 +50,15 @@ fn a_daemon_without_descriptors_says_so_keeps_its_streams_and_recovers() {
     traffic.finish();
 }
 
-/// Runs `body` while idle clients take every descriptor that the daemon has or frees.
-fn without_descriptors(daemon: &Daemon, body: impl FnOnce()) {
-    /// Ends the thread when `body` fails, too.
-    struct Stop<'a>(&'a AtomicBool);
-    impl Drop for Stop<'_> {
-        fn drop(&mut self) {
-            self.0.store(true, Relaxed);
-        }
-    }
-    let (path, stopped) = (SockAddr::unix(daemon.socket()).unwrap(), AtomicBool::new(false));
-    thread::scope(|scope| {
-        let _stop = Stop(&stopped);
-        scope.spawn(|| {
-            let mut clients = Vec::new();
-            while !stopped.load(Relaxed) {
-                let client = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None).unwrap();
-                if clients.len() < 128 && client.connect(&path).is_ok() {
-                    clients.push(client);
-                }
-                // One that was refused has an answer to read.
-                clients.retain(|client| !is_ready(client, PollFlags::POLLIN, Duration::ZERO));
-                thread::sleep(Duration::from_micros(500));
-            }
-        });
-        wait_for_log(daemon, "Too many open files");
-        body();
-    });
+/// Idle clients that take every descriptor that the daemon has free.
+fn take_descriptors(daemon: &Daemon) -> Vec<rds_client::Daemon> {
+    let served = || {
+        let mut client = control(daemon);
+        client.report().is_ok().then_some(client)
+    };
+    let clients = std::iter::from_fn(served).collect();
+    wait_for_log(daemon, "Too many open files");
+    clients
 }
 
 #[test]
@@ -107,21 +85,25 @@ fn reset_without_descriptors(options: DaemonBuilder) {
         expect_no_more(&sender, &reader);
         let log = || fs::metadata(state_files(&daemon, "log").remove(0)).unwrap().ino();
         let first_log = log();
-        without_descriptors(&daemon, || {
-            for round in 0..6 {
-                freeze(&mut peer);
-                let before = control.report().unwrap().counters["send_messages"];
-                send_all(&sender, name(&reader), round..round + 1, LONG);
-                wait_until("the message to be taken", || {
-                    control.report().unwrap().counters["send_messages"] > before
-                });
-                control.reset(own, None, None).unwrap();
-                peer.signal(Signal::SIGCONT);
-                expect_all(&reader, round..round + 1, LONG);
-                expect_no_more(&sender, &reader);
-                assert!(round > 0 || log() != first_log, "the log did not have to move");
-            }
+        let _idle = take_descriptors(&daemon);
+
+        freeze(&mut peer);
+        send_all(&sender, name(&reader), 0..1, LONG);
+        wait_until("the send", || control.report().unwrap().connections[0].link_written > 32 << 10);
+        control.reset(own, None, None).unwrap();
+        peer.signal(Signal::SIGCONT);
+        expect_all(&reader, 0..1, LONG);
+        expect_no_more(&sender, &reader);
+        assert_ne!(log(), first_log, "the log did not have to move");
+
+        // Clients get the chance to take the descriptor of a link that has closed.
+        peer.kill();
+        wait_until("the drop", || {
+            control.report().unwrap().connections[0].state == ConnectionState::Down
         });
+        let _more = take_descriptors(&daemon);
+        peer.launch();
+        expect_no_more(&sender, &reader);
     }
 }
 
