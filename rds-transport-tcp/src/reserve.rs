@@ -20,20 +20,24 @@ impl DescriptorReserve {
         Self(std::iter::from_fn(placeholder).take(STANDING).collect())
     }
 
-    /// Calls `open`, and again with a placeholder closed if there was no descriptor for it.
+    /// Calls `open`, in the place of a closed link if one was kept. A standing placeholder is
+    /// closed only if there is no other descriptor.
     pub(crate) fn open<T>(&mut self, mut open: impl FnMut() -> io::Result<T>) -> io::Result<T> {
-        match open() {
-            Err(error) if is_shortage(&error) && self.0.pop().is_some() => {
-                open().inspect_err(|_| self.0.extend(placeholder()))
+        if self.0.len() <= STANDING {
+            match open() {
+                Err(error) if is_shortage(&error) && !self.0.is_empty() => {}
+                opened => return opened,
             }
-            opened => opened,
         }
+        self.0.pop();
+        open().inspect_err(|_| self.0.extend(placeholder()))
     }
 
     /// Closes a link. During a shortage its descriptor is kept for the link that replaces it,
     /// however many drop at once.
     pub(crate) fn close<T>(&mut self, link: T) {
-        let short = placeholder().is_none();
+        // One free descriptor may be another reserve's, which has let go of it for a moment.
+        let short = [placeholder(), placeholder()].iter().any(Option::is_none);
         drop(link);
         if short {
             self.0.extend(placeholder());
