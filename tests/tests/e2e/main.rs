@@ -8,6 +8,7 @@ mod delivery;
 mod events;
 mod examples;
 mod expiry;
+mod flow;
 mod hardening;
 mod install;
 mod live_changes;
