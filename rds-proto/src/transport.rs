@@ -164,7 +164,8 @@ pub trait Transport {
     /// Dials. [`Event::Established`] or [`Event::Failed`] follows, unless the attempt hangs.
     fn connect(&mut self, key: ConnKey) -> Result<LinkId, Failure>;
 
-    /// Takes an incoming link. [`Event::Established`] or [`Event::Failed`] follows.
+    /// Takes an incoming link. [`Event::Established`] or [`Event::Failed`] follows. On TCP, taking
+    /// it again does nothing.
     fn accept(&mut self, link: LinkId) -> Result<(), Failure>;
 
     /// Takes as many bytes as there is room for. After a short count comes [`Event::Writable`].

@@ -119,9 +119,13 @@ impl Connection {
     /// [`Connection::handle_paused_link`] takes the heartbeat's place.
     pub fn set_paused(&mut self, paused: bool, now: Time) {
         self.paused = paused;
-        if let Some(session) = &mut self.session {
-            session.end_silence(now);
-        }
+        let Some(session) = &mut self.session else { return };
+        session.end_silence(now);
+        // No write may wait for a kernel's answer, which would be behind the pause. A queue pair
+        // that has lasted this long has delivered its greeting.
+        session.writes_held &= !paused;
+        let lasting = self.connected_at.is_some_and(|at| now - at >= self.settings.attempt_timeout);
+        self.durable.synchronised |= paused && lasting && self.transport.is_rdma();
     }
 
     pub(super) fn heartbeat(&mut self, now: Time) {

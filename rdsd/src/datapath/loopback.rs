@@ -25,7 +25,7 @@ pub(crate) fn deliver_log(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, 
     match deliver_segments(sockets, links, txn, cx, id, conn) {
         Left::Nothing => pause::end(sockets, &mut peers[id]),
         Left::OverBudget => _ = peers.pending.add(id),
-        Left::WithoutRoom(port) => pause::begin(sockets, peers, cx, id, port),
+        Left::WithoutRoom(port) => pause::begin(sockets, peers, txn, cx, id, port),
     }
 }
 

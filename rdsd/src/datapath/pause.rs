@@ -23,13 +23,14 @@ const LOG_FULL: u32 = 96 << 20;
 pub(crate) fn begin(
     sockets: &mut Sockets,
     peers: &mut Peers,
+    txn: &mut Txn,
     cx: &mut Context,
     id: ConnId,
     port: u16,
 ) {
     peers.paused.add(id, cx.now);
+    peers.edit(id, txn).protocol.set_paused(true, cx.now);
     let conn = &mut peers[id];
-    conn.set_paused(true, cx.now);
     let (received, start, key) = (conn.traffic.received.messages, conn.log().start(), conn.key());
     let same_host = conn.is_same_host();
     // A retry that got nowhere is still the same pause.
@@ -53,7 +54,7 @@ pub(crate) fn begin(
 /// Tries every paused connection again.
 pub(crate) fn resume_all(peers: &mut Peers, links: &mut Links, now: Time) {
     while let Some(id) = peers.paused.ids.pop() {
-        peers[id].set_paused(false, now);
+        peers[id].resume(now);
         let protocol = peers[id].protocol();
         for link in protocol.links() {
             links.find(protocol.transport(), link).map(|key| links.readable.add(key));

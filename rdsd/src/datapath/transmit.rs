@@ -91,6 +91,13 @@ pub(crate) fn write(
     Write { conn: id, link, segments }: Write,
 ) -> Result<(), (LinkId, Failure)> {
     let conn = &mut peers[id];
+    // A request for room goes by itself, rather than make a long write a copy.
+    if !links[link].outbox.is_empty()
+        && conn.cursor().offset() == 0
+        && cx.heuristics.zero_copy.is_worthwhile(conn, &links[link], segments)
+    {
+        links.flush_outbox(committed, link).map_err(|failure| (links[link].id, failure))?;
+    }
     let zero_copy = cx.heuristics.zero_copy.decide(conn, &links[link], segments);
     let mut control = std::mem::take(&mut links[link].outbox);
     let mut slices = [IoSlice::new(&[]); MAX_SEGMENTS + 1];

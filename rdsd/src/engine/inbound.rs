@@ -132,7 +132,7 @@ pub(super) fn serve_links(tables: &mut Tables, txn: &mut Txn, cx: &mut Context) 
             Progress::OtherLane(tos) => lanes::hand_over(tables, txn, cx, key, tos),
             Progress::More | Progress::Deferred => _ = tables.links.readable.add(key),
             Progress::Paused(port) => {
-                pause::begin(&mut tables.sockets, &mut tables.peers, cx, conn, port)
+                pause::begin(&mut tables.sockets, &mut tables.peers, txn, cx, conn, port)
             }
             Progress::Failed(failure) => {
                 tables.peers.edit(conn, txn).protocol.handle_link_failed(link, failure, cx.now);

@@ -114,8 +114,10 @@ pub(super) fn make(
     report
 }
 
-fn daemon_details(_cx: &Context) -> DaemonDetails {
-    DaemonDetails::default()
+fn daemon_details(cx: &Context) -> DaemonDetails {
+    let mut details = DaemonDetails::default();
+    details.problem = cx.folder.problem();
+    details
 }
 
 fn socket_details(socket: &Socket) -> SocketDetails {
@@ -127,8 +129,7 @@ fn socket_details(socket: &Socket) -> SocketDetails {
 fn connection_details(peers: &Peers, id: ConnId) -> ConnectionDetails {
     let (conn, mut details) = (&peers[id], ConnectionDetails::default());
     details.grants = conn.protocol().has_grants();
-    details.paused_port =
-        conn.pause.as_ref().filter(|_| peers.paused.ids.contains(id)).map(|pause| pause.port);
+    details.paused_port = conn.paused_port();
     details.waiting_bytes = conn.backlogs().queued() as u64;
     details.waiting_ports = conn.backlogs().ports().take(WAITING_PORTS).collect();
     details.dormant = conn.is_unused();
@@ -169,7 +170,7 @@ fn connection_report(
         next_rx: protocol.durable().next_rx,
         queued_bytes: (conn.log().queued() + conn.backlogs().queued()) as u64,
         sending: link.is_some() && !conn.is_all_written(),
-        paused: peers.paused.ids.contains(id),
+        paused: conn.paused_port().is_some(),
         congested_ports: sockets.maps.ports(key.remote),
         sent_messages: conn.traffic.sent.messages,
         sent_bytes: conn.traffic.sent.bytes,

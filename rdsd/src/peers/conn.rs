@@ -293,8 +293,14 @@ impl Conn {
         self.protocol.reconfigure(settings, now);
     }
 
-    pub(crate) fn set_paused(&mut self, paused: bool, now: Time) {
-        self.protocol.set_paused(paused, now);
+    pub(crate) fn resume(&mut self, now: Time) {
+        self.protocol.set_paused(false, now);
+    }
+
+    /// The local port that it has waited for since its last message, if any.
+    pub(crate) fn paused_port(&self) -> Option<u16> {
+        let pause = self.pause.as_ref()?;
+        (pause.received == self.traffic.received.messages).then_some(pause.port)
     }
 
     /// A new primary link gets a congestion map, and then the whole log.

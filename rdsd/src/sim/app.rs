@@ -3,15 +3,19 @@
 //! It runs only when the kernel would let it: after a futex wake, or when `poll` reports its
 //! descriptor. So a wake-up that the daemon forgets shows as an application that never finishes.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::io::IoSlice;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, OwnedFd};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use fastrand::Rng;
-use rds_ipc::{Blocking, Endpoint, Received, RecvError, SendError};
+use rds_ipc::{
+    Blocking, Endpoint, Item, Notice, PeerChange, RecvError, SendError, UndeliveredCause,
+};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::audit::Audit;
@@ -19,6 +23,11 @@ use crate::engine::{Credentials, Engine, SocketNumber};
 
 /// No socket is ever bound to this port.
 pub const NOBODY: u16 = 9;
+
+thread_local! {
+    /// The client library's clock.
+    pub static UPTIME: Cell<Duration> = const { Cell::new(Duration::ZERO) };
+}
 
 /// When an application sends, and when it receives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,8 +38,8 @@ pub enum Role {
     EventLoop,
     /// One thread receives a message, and sends one of the same length back.
     Echo,
-    /// One thread sends a message, and waits for an answer.
-    Requester,
+    /// One thread sends until it has this many messages unanswered, and then waits for an answer.
+    Requester(usize),
     /// It never receives, and closes its socket as soon as it has sent everything.
     SendAndClose,
 }
@@ -50,11 +59,14 @@ pub struct App {
     pub address: SocketAddr,
     pub role: Role,
     pub tos: u8,
+    pub expiry: Option<Duration>,
+    /// The peer notices that it has had, if it wants them.
+    pub peer_notices: Option<Vec<(IpAddr, PeerChange)>>,
     /// The destination and length of each message that it has yet to send.
     pub plan: VecDeque<(SocketAddr, usize)>,
     /// How many faults keep it from reading.
     pub distractions: u32,
-    awaits_answer: bool,
+    unanswered: usize,
     socket: Option<Socket>,
 }
 
@@ -79,7 +91,17 @@ pub fn is_ready(descriptor: impl AsFd, events: PollFlags) -> bool {
 impl App {
     pub fn new(address: SocketAddr, role: Role) -> Self {
         let plan = VecDeque::new();
-        Self { address, role, tos: 0, plan, distractions: 0, awaits_answer: false, socket: None }
+        Self {
+            address,
+            role,
+            tos: 0,
+            plan,
+            expiry: None,
+            peer_notices: None,
+            distractions: 0,
+            unanswered: 0,
+            socket: None,
+        }
     }
 
     /// Opens and binds its socket, unless it has one or has finished.
@@ -93,6 +115,9 @@ impl App {
         endpoint.set_futex_wait(|_, _, _| panic::resume_unwind(Box::new(Asleep)));
         endpoint.options().tos.store(self.tos.into(), Relaxed);
         endpoint.options().report_undelivered.store(1, Relaxed);
+        endpoint.set_clock(|| UPTIME.get());
+        endpoint.set_expiry(self.expiry).expect("the daemon has expiry");
+        endpoint.set_peer_notices(self.peer_notices.is_some()).expect("and peer notices");
         self.socket = Some(Socket {
             endpoint,
             descriptor: opened.descriptor,
@@ -112,14 +137,10 @@ impl App {
         self.socket.as_ref().map(|socket| socket.number)
     }
 
-    pub fn is_blocked_in_send(&self) -> bool {
-        self.socket.as_ref().is_some_and(|socket| socket.sender_sleeps) && !self.can_send()
-    }
-
     /// Whether it has sent everything, and has all of its send buffer back.
     pub fn is_finished(&self) -> bool {
         let flushed = self.socket.as_ref().is_none_or(|socket| socket.endpoint.is_flushed());
-        self.plan.is_empty() && !self.awaits_answer && flushed
+        self.plan.is_empty() && self.unanswered == 0 && flushed
     }
 
     /// Whether any of its threads is awake.
@@ -127,10 +148,15 @@ impl App {
         self.can_send() || self.can_receive()
     }
 
+    fn awaits_answer(&self) -> bool {
+        let Role::Requester(window) = self.role else { return false };
+        self.unanswered >= if self.plan.is_empty() { 1 } else { window }
+    }
+
     fn can_send(&self) -> bool {
         let Some(socket) = &self.socket else { return false };
         match socket.refused {
-            _ if self.plan.is_empty() || self.awaits_answer => false,
+            _ if self.plan.is_empty() || self.awaits_answer() => false,
             // As in Linux, the end of congestion shows as readability.
             Some(SendError::Congested) => is_ready(&socket.descriptor, PollFlags::IN),
             Some(_) => is_ready(&socket.descriptor, PollFlags::OUT),
@@ -147,7 +173,7 @@ impl App {
             _ if self.distractions > 0 => false,
             Role::SendAndClose => false,
             Role::Echo if !self.plan.is_empty() => false,
-            Role::Requester if !self.awaits_answer => false,
+            Role::Requester(_) if !self.awaits_answer() => false,
             Role::EventLoop => is_ready(&socket.descriptor, PollFlags::IN),
             _ => {
                 !socket.reader_sleeps
@@ -201,9 +227,10 @@ impl App {
             Some(Ok(_)) => {
                 if to.port() != NOBODY {
                     audit.accept((self.address, to), len);
+                    self.expiry.inspect(|_| audit.may_expire((self.address, to)));
                 }
                 self.plan.pop_front();
-                self.awaits_answer = self.role == Role::Requester;
+                self.unanswered += usize::from(matches!(self.role, Role::Requester(_)));
                 return true;
             }
             None => audit.count("blocked in send"),
@@ -217,24 +244,35 @@ impl App {
     fn receive(&mut self, audit: &mut Audit) -> bool {
         let (blocking, address) = (self.blocking(), self.address);
         let Some(socket) = &mut self.socket else { return false };
-        let check = |item: Received<'_>| match item {
-            Received::Message(message) => {
+        let check = |item: Item<'_>| match item {
+            Item::Message(message) => {
                 audit.receive((message.source(), address), message.payload);
                 Some((message.source(), message.payload.len()))
             }
-            Received::Undelivered(to) if to.port() == NOBODY => {
+            Item::Notice(Notice::Undelivered { to, .. }) if to.port() == NOBODY => {
                 audit.count("notice");
+                None
+            }
+            Item::Notice(Notice::Undelivered { to, cause })
+                if cause != UndeliveredCause::NoSocket =>
+            {
+                audit.expire((address, to), cause == UndeliveredCause::ExpiredInDoubt);
+                None
+            }
+            Item::Notice(Notice::Peer { address, change }) => {
+                self.peer_notices.as_mut().expect("it has asked").push((address, change));
                 None
             }
             other => panic!("{address} was told {other:?}"),
         };
-        let received =
-            until_asleep(|| socket.endpoint.receive(&socket.descriptor, blocking, false, check));
+        let received = until_asleep(|| {
+            socket.endpoint.receive_item(&socket.descriptor, blocking, false, check)
+        });
         socket.reader_sleeps = received.is_none();
         match received {
             Some(Ok(message)) => {
                 self.plan.extend(message.filter(|_| self.role == Role::Echo));
-                self.awaits_answer &= message.is_none();
+                self.unanswered = self.unanswered.saturating_sub(message.is_some().into());
                 true
             }
             None | Some(Err(RecvError::Empty)) => false,

@@ -30,6 +30,30 @@ struct Stream {
     next: usize,
     /// Messages below this number fall under an exception to the promise, and may be lost.
     excused: usize,
+    /// Only if its messages have deadlines.
+    fates: Option<Fates>,
+}
+
+/// How many messages of a stream are known to have come to each end.
+#[derive(Clone, Copy, Debug, Default)]
+struct Fates {
+    arrived: usize,
+    expired: usize,
+    /// Reported as expired, though they may have arrived.
+    in_doubt: usize,
+}
+
+impl Stream {
+    fn missing(&self) -> usize {
+        match self.fates {
+            Some(Fates { arrived, expired, in_doubt }) => {
+                let sure = self.accepted.len().checked_sub(arrived + expired);
+                sure.expect("a message arrived that was said never to have left")
+                    .saturating_sub(in_doubt)
+            }
+            None => self.accepted.len() - self.next.max(self.excused),
+        }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -70,9 +94,23 @@ impl Audit {
         let whole = stream.accepted.get(number) == Some(&payload.len());
         assert!(whole && rest == filler(pair, number, payload.len()), "corrupt: {pair:?}");
         assert!(number >= *next, "duplicated or reordered: {pair:?} got {number} for {next}");
-        assert!(number <= *next.max(excused), "lost: {pair:?} got {number} for {next}");
+        let may_skip = stream.fates.is_some() || number <= *next.max(excused);
+        assert!(may_skip, "lost: {pair:?} got {number} for {next}");
+        stream.fates.iter_mut().for_each(|fates| fates.arrived += 1);
         stream.next = number + 1;
         self.count("received");
+    }
+
+    /// The stream's messages may be lost, but then each must be reported.
+    pub fn may_expire(&mut self, pair: Pair) {
+        self.streams.entry(pair).or_default().fates.get_or_insert_default();
+    }
+
+    pub fn expire(&mut self, pair: Pair, in_doubt: bool) {
+        let fates = self.streams.get_mut(&pair).and_then(|stream| stream.fates.as_mut());
+        let fates = fates.expect("only a message with a deadline expires");
+        *if in_doubt { &mut fates.in_doubt } else { &mut fates.expired } += 1;
+        self.count(if in_doubt { "expired in doubt" } else { "expired" });
     }
 
     /// What has been accepted so far on the `chosen` streams may be lost.
@@ -92,7 +130,6 @@ impl Audit {
 
     /// A stream that has messages still to arrive, and how many.
     pub fn outstanding(&self) -> Option<(Pair, usize)> {
-        let missing = |stream: &Stream| stream.accepted.len() - stream.next.max(stream.excused);
-        self.streams.iter().map(|(&pair, s)| (pair, missing(s))).find(|&(_, count)| count > 0)
+        self.streams.iter().map(|(&pair, s)| (pair, s.missing())).find(|&(_, count)| count > 0)
     }
 }

@@ -11,11 +11,11 @@ use super::world::{Stack, World};
 use super::{MILLISECOND, SECOND, between, explore, span};
 
 /// More than a socket with the smallest buffer takes.
-const BACKLOG: usize = 400 << 10;
+const BACKLOG: usize = 600 << 10;
 
 #[test]
-fn a_backlog_behind_a_paused_connection_outlasts_any_fault() {
-    explore(&["recv_pauses", "stopped", "killed in a commit"], |mut rng| {
+fn a_backlog_for_a_stopped_reader_outlasts_any_fault() {
+    explore(&["recv_grant_waits", "recv_pauses", "stopped", "killed in a commit"], |mut rng| {
         let (kind, here) = ([Tcp, Tcp, Ib][rng.usize(..3)], rng.usize(..2));
         let (reader, there) = (socket(here, 0), 1 - here);
         let (sender, linux) = match rng.u8(..3) {

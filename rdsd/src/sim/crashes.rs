@@ -10,13 +10,15 @@ use super::setup::{config, plain_wiring, rdsd, socket};
 use super::world::{Stack, World};
 use super::{MILLISECOND, SECOND};
 
-/// Host 0 sends, receives, loops back, gets a notice, cancels and reconnects. Its daemon is killed
-/// at crash point `first`, and the next one at a point of the replay. Returns how many died.
+/// Host 0 sends, receives, loops back, gets a notice, waits for a grant, cancels and reconnects.
+/// Its daemon is killed at crash point `first`, and the next one at a point of the replay. Returns how many died.
 fn run(kind: TransportKind, linux: bool, first: u64) -> u64 {
     let (near, neighbour, far) = (socket(0, 0), socket(0, 1), socket(1, 0));
     let mut apps = vec![App::new(near, Role::Threads), App::new(neighbour, Role::EventLoop)];
     apps.extend((!linux).then(|| App::new(far, Role::Threads)));
-    let peer = if linux { Stack::Linux(Linux::new(far)) } else { rdsd(config(1, kind)) };
+    let mut small = config(1, kind);
+    small.socket.receive_buffer = 4096;
+    let peer = if linux { Stack::Linux(Linux::new(far)) } else { rdsd(small) };
     let stacks = vec![rdsd(config(0, kind)), peer];
     // The same seed each time, so that the runs are alike up to the crash.
     let mut world = World::new(plain_wiring(kind), stacks, apps, Rng::with_seed(1));
@@ -31,6 +33,10 @@ fn run(kind: TransportKind, linux: bool, first: u64) -> u64 {
         world.run_for(5 * MILLISECOND);
         Fault::Reset(0, 1).inflict(&mut world, MILLISECOND);
     }
+    // More than a standing grant, and enough to congest the port.
+    (0..2).for_each(|_| world.send(near, far, 70_000));
+    Fault::Distract(far).inflict(&mut world, 20 * MILLISECOND);
+    world.run_for(MILLISECOND);
     world.send(neighbour, far, 100);
     world.run_for(MILLISECOND / 2);
     Fault::Cancel(neighbour, None).inflict(&mut world, MILLISECOND);

@@ -129,7 +129,9 @@ impl Net {
     }
 
     pub fn connect(&mut self, key: ConnKey) -> LinkId {
-        for (key, phase) in [(key, Phase::Dialling), (key.reversed(), Phase::Unborn)] {
+        // TCP's handshake does not name a lane.
+        let theirs = ConnKey { tos: if self.is_tcp() { 0 } else { key.tos }, ..key.reversed() };
+        for (key, phase) in [(key, Phase::Dialling), (theirs, Phase::Unborn)] {
             self.ends.push(End {
                 host: host_of(key.local),
                 key,
@@ -154,7 +156,9 @@ impl Net {
     pub fn accept(&mut self, link: LinkId) {
         let end = link.0 as usize;
         if self.is_tcp() {
-            self.establish(end);
+            if self.ends[end].phase != Phase::Open {
+                self.establish(end);
+            }
         } else if self.ends[end].failure.is_none() {
             self.ends[end].phase = Phase::Accepting;
             self.send(end, Packet::Reply);

@@ -56,7 +56,7 @@ fn a_silent_peer_is_named_and_traffic_resumes_when_it_returns() {
 
 #[test]
 fn slow_links_and_slow_readers_are_not_taken_for_silence() {
-    explore(&["recv_pauses"], |mut rng| {
+    explore(&["recv_grant_waits"], |mut rng| {
         let pace = span(&mut rng, MILLISECOND, 200 * MILLISECOND);
         let wiring = Wiring { pace, packet: 16 << 10, window: 64 << 10, ..any_wiring(&mut rng) };
         let mut world = plain_world(wiring, 2, rng.fork());

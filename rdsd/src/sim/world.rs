@@ -6,10 +6,10 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use rds_ipc::control::{ConnectionState, Report};
+use rds_ipc::control::{ConnectionState, DetailedReport};
 use rds_proto::{DropReason, Time, TransportKind};
 
-use super::app::App;
+use super::app::{App, UPTIME};
 use super::audit::Audit;
 use super::daemon::{Daemon, Killed};
 use super::environment::SharedNet;
@@ -116,6 +116,7 @@ impl World {
 
     /// Lets an application send all that it can before anything else runs.
     pub fn flush_plan(&mut self, address: SocketAddr) {
+        UPTIME.set(self.now() - Time::default());
         let process = self.processes.iter_mut().find(|process| process.app.address == address);
         let app = &mut process.expect("an application is there").app;
         while app.run(&mut self.audit, &mut self.rng) {}
@@ -257,6 +258,7 @@ impl World {
     }
 
     fn run_app(&mut self, index: usize) {
+        UPTIME.set(self.now() - Time::default());
         let process = &mut self.processes[index];
         process.is_booked = false;
         let moved = process.app.run(&mut self.audit, &mut self.rng);
@@ -277,8 +279,8 @@ impl World {
         }
     }
 
-    pub fn report(&mut self, host: Host) -> Option<Report> {
-        self.call(host, |engine| engine.report(false))
+    pub fn report(&mut self, host: Host) -> Option<DetailedReport> {
+        self.call(host, |engine| engine.detailed_report(false))
     }
 
     /// What keeps the world from being at rest, if anything does.
@@ -336,10 +338,14 @@ impl World {
         let hosts = 0..self.machines.len();
         let before: Vec<_> = hosts.clone().map(|host| self.drops(host)).collect();
         self.run_for(10 * SECOND);
+        assert_eq!(self.audit.outstanding(), None);
         let after: Vec<_> = hosts.clone().map(|host| self.drops(host)).collect();
         assert_eq!(before, after, "a connection dropped with nothing wrong");
         for host in hosts.clone() {
-            let Some(Report { connections, sockets, .. }) = self.report(host) else { continue };
+            let Some(DetailedReport { mut connections, sockets, .. }) = self.report(host) else {
+                continue;
+            };
+            connections.retain(|conn| !conn.details.dormant || conn.queued_bytes > 0);
             for conn in &connections {
                 let state = (conn.state, conn.queued_bytes, conn.paused, conn.congested_ports);
                 assert_eq!(state, (ConnectionState::Up, 0, false, 0), "left over: {conn:?}");

@@ -22,29 +22,42 @@ impl ZeroCopy {
         Self { enabled }
     }
 
+    /// Whether the write of these segments would be zero-copy, but for the link's outbox.
+    #[inline]
+    pub(crate) fn is_worthwhile(&self, conn: &Conn, link: &Link, segments: Stamped) -> bool {
+        self.measure(conn, link, segments).is_some()
+    }
+
     /// Whether the write of these segments is zero-copy. If so, the log has been told.
     #[inline]
     pub(crate) fn decide(&self, conn: &mut Conn, link: &Link, segments: Stamped) -> bool {
+        // A write that includes the outbox must be a copy, as that buffer is reused at once.
+        let measured = self.measure(conn, link, segments).filter(|_| link.outbox.is_empty());
+        measured.is_some_and(|(last, bytes)| conn.share_pages(last, bytes))
+    }
+
+    /// The last sequence and the bytes of a write that repays it.
+    #[inline]
+    fn measure(&self, conn: &Conn, link: &Link, segments: Stamped) -> Option<(u64, usize)> {
         let (mut at, offset) = (conn.cursor().position(), conn.cursor().offset());
         let at_most = (segments.end.wrapping_sub(at) as usize).saturating_sub(offset);
-        // A write that includes the outbox must be a copy, as that buffer is reused at once. So must
-        // one to a kernel, which does not say when it has read the pages.
+        // A kernel does not say when it has read the pages.
         if at_most < WORTHWHILE
-            || !(self.enabled && link.capabilities.zero_copy && link.outbox.is_empty())
+            || !(self.enabled && link.capabilities.zero_copy)
             || conn.protocol().durable().peer != Peer::Rdsd
         {
-            return false;
+            return None;
         }
         let (mut count, mut bytes, mut last) = (0, 0, 0);
         while let Some(segment) = conn.log().segment(at).filter(|_| at != segments.end) {
             if segment.is_repeat() || segment.origin().is_none() {
-                return false;
+                return None;
             }
             (count, bytes) = (count + 1, bytes + segment.frames.len());
             (last, at) = (segment.last(), segment.next);
         }
         let bytes = bytes - offset;
-        bytes >= WORTHWHILE.max(count * WORTHWHILE / 4) && conn.share_pages(last, bytes)
+        (bytes >= WORTHWHILE.max(count * WORTHWHILE / 4)).then_some((last, bytes))
     }
 }
 

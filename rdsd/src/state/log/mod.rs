@@ -186,12 +186,18 @@ impl Log {
                 .for_each(|(word, value)| word.store(value, Relaxed));
         };
         let (id, idle) = (Kind::Log.of(number), StateFile::<LogPage>::IDLE);
-        Ok(Self::new(StateFile::create(folder, id, LogPage::IDLE_LEN, &idle, fill)?))
+        // A backlog never has to grow for messages to leave the folder.
+        Ok(Self::new(match notes & Note::Backlog as u64 {
+            0 => StateFile::create(folder, id, LogPage::IDLE_LEN, &idle, fill)?,
+            _ => StateFile::create_without_spare(folder, id, LogPage::IDLE_LEN, &idle, fill)?,
+        }))
     }
 
     /// Opens the file and checks every segment. `InvalidData` says what is wrong.
     pub fn open(folder: &Folder, number: u64) -> io::Result<(Self, ConnKey, Durable)> {
-        let mut log = Self::new(StateFile::open(folder, Kind::Log.of(number), LogPage::IDLE_LEN)?);
+        let file = StateFile::<LogPage>::open(folder, Kind::Log.of(number), LogPage::IDLE_LEN)?;
+        let is_backlog = file.notes.load(Relaxed) & Note::Backlog as u64 != 0;
+        let mut log = Self::new(if is_backlog { file.without_spare() } else { file });
         let file = &log.file;
         let key = ConnKey {
             local: file.local.get(),
@@ -404,9 +410,7 @@ impl Log {
         assert!(!(self.is_being_read() || self.shared.are_abandoned()));
         // Space is free only once the tail has passed it in the file.
         let tail = self.file.tail.load(Relaxed) as u32;
-        // A backlog never has to grow for messages to leave the folder.
-        let may_use_spare = || self.head.queued(tail) == 0 && !self.has_note(Note::Backlog);
-        let grow = |span| self.file.grow_ring(span, may_use_spare());
+        let grow = |span| self.file.grow_ring(span, self.head.queued(tail) == 0);
         let space = self.file.ring().reserve(self.head, tail, len, grow)?;
         // SAFETY: the space is kept only beside the mapping, and no committed segment overlaps it.
         Some(unsafe { std::mem::transmute::<Space<'_>, Space<'static>>(space) })
