@@ -162,7 +162,8 @@ macro_rules! socket_options {
             self.request(&rds_ipc::control::Request::Cancel { to: None })
         }
 
-        /// Chooses the lane, before the first send. Only RDMA has more than lane 0.
+        /// Chooses the lane, before the first send. Over TCP, a kernel or an older rdsd has only
+        /// lane 0.
         pub fn set_tos(&self, tos: u8) -> io::Result<()> {
             if self.endpoint().has_sent() {
                 let why = "the type of service cannot change once the socket has sent";

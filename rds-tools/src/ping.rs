@@ -30,7 +30,7 @@ pub struct Cli {
     /// Send from this address [default: one that rdsd serves and that leads to PEER]
     #[arg(short = 'I', long, value_parser = args::address)]
     local: Option<IpAddr>,
-    /// The type of service, or lane; only RDMA has more than lane 0
+    /// The type of service, or lane; a kernel peer on TCP has only lane 0
     #[arg(short = 'Q', long, default_value_t = 0)]
     tos: u8,
     /// How long to wait for an answer before saying what is wrong, or giving up on the last ping

@@ -23,7 +23,7 @@ type Handler = fn(Socket<'_>, User<u8>) -> Result<()>;
 pub fn handler(request: u32) -> Option<Handler> {
     Some(match request {
         SIOCRDSSETTOS => set_tos,
-        SIOCRDSGETTOS => |socket, tos| tos.write(socket.endpoint.options().tos.load(Relaxed) as u8),
+        SIOCRDSGETTOS => get_tos,
         FIONREAD => |socket, len| len.cast().write(next_len(socket)?),
         SIOCOUTQ | SIOCATMARK => |_, _| Err(Errno::NOTTY),
         _ => return None,
@@ -32,15 +32,25 @@ pub fn handler(request: u32) -> Option<Handler> {
 
 fn set_tos(socket: Socket<'_>, asked: User<u8>) -> Result<()> {
     let (asked, tos) = (asked.read()?, &socket.endpoint.options().tos);
-    let lane = match names::transport(socket) {
-        RDS_TRANS_IB | RDS_TRANS_IWARP => asked,
-        RDS_TRANS_TCP => 0,
-        _ => return Err(Errno::NOTTY),
-    };
+    let transport = names::transport(socket);
+    if !matches!(transport, RDS_TRANS_IB | RDS_TRANS_IWARP | RDS_TRANS_TCP) {
+        return Err(Errno::NOTTY);
+    }
     if socket.endpoint.has_sent() {
         return Err(Errno::INVAL);
     }
-    tos.compare_exchange(0, lane.into(), Relaxed, Relaxed).map(drop).map_err(|_| Errno::INVAL)
+    // Linux takes only one nonzero value, but over TCP it stores none, and so takes any number.
+    if transport == RDS_TRANS_TCP {
+        tos.store(asked.into(), Relaxed);
+        return Ok(());
+    }
+    tos.compare_exchange(0, asked.into(), Relaxed, Relaxed).map(drop).map_err(|_| Errno::INVAL)
+}
+
+/// Over TCP it is zero, as in Linux, although the value that was set chooses the lane.
+fn get_tos(socket: Socket<'_>, tos: User<u8>) -> Result<()> {
+    let is_tcp = names::transport(socket) == RDS_TRANS_TCP;
+    tos.write(if is_tcp { 0 } else { socket.endpoint.options().tos.load(Relaxed) as u8 })
 }
 
 /// The size of the next message, as UDP gives it.

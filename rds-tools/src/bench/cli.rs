@@ -105,7 +105,7 @@ pub struct Cli {
     /// Keep this many idle sockets open on each daemon
     #[arg(long, value_name = "N", default_value_t = 0, help_heading = "Where")]
     pub(super) idle: u16,
-    /// The type of service, or lane; only RDMA has more than lane 0
+    /// The type of service, or lane; a kernel peer on TCP has only lane 0
     #[arg(short = 'Q', long, default_value_t = 0, help_heading = "Where")]
     pub(super) tos: u8,
     #[command(flatten)]

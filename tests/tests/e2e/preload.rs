@@ -219,3 +219,22 @@ here.bind(("no", "such", "address"))' || true"#;
     assert_eq!(with, without);
     assert!(with.1.contains("served\npassed\n"), "{with:?}");
 }
+
+#[test]
+fn the_type_of_service_reaches_the_daemon_over_tcp() {
+    let script = r#"
+import fcntl, signal, socket, sys
+sock = socket.socket(socket.AF_RDS, socket.SOCK_SEQPACKET)
+SOL_RDS, SO_RDS_TRANSPORT, RDS_TRANS_TCP, SIOCRDSSETTOS = 276, 8, 2, 0x89E0
+sock.setsockopt(SOL_RDS, SO_RDS_TRANSPORT, RDS_TRANS_TCP)
+sock.bind((sys.argv[1], 0))
+fcntl.ioctl(sock, SIOCRDSSETTOS, bytes([8]))
+print("set", flush=True)
+signal.pause()
+"#;
+    let daemon = Daemon::start();
+    let own = daemon.address().to_string();
+    let program = Process::spawn(daemon.preloaded(PYTHON).args(["-c", script, &own]));
+    wait_for("the ioctl", || (program.stdout() == "set\n").then_some(()));
+    assert_eq!(daemon.info()["sockets"][0]["tos"], 8);
+}
