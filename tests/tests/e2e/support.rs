@@ -1,7 +1,7 @@
 //! What the tests of sockets and tools share.
 
+use std::io;
 use std::net::SocketAddr;
-use std::{fs, io};
 
 use rds_client::control::Report;
 use rds_client::{Arrival, MAX_MESSAGE, Notice, RdsSocket, SendError};
@@ -102,7 +102,5 @@ pub fn drain(socket: &RdsSocket, count: u64) {
 
 /// Sends SIGSTOP, and waits until it has taken effect.
 pub fn freeze(daemon: &mut Daemon) {
-    daemon.signal(Signal::SIGSTOP);
-    let status = format!("/proc/{}/status", daemon.id());
-    wait_until("the daemon to stop", || fs::read_to_string(&status).unwrap().contains("stopped"));
+    daemon.freeze();
 }
