@@ -1,11 +1,11 @@
 //! What the tests of sockets and tools share.
 
-use std::io;
 use std::net::SocketAddr;
+use std::{fs, io};
 
 use rds_client::control::Report;
 use rds_client::{Arrival, MAX_MESSAGE, Notice, RdsSocket, SendError};
-use rds_tests::{Daemon, Signal, wait_for, wait_until};
+use rds_tests::{Daemon, wait_for};
 
 /// Both sides of the sizes at which a record, page, write or ring changes.
 pub const SIZES: [usize; 16] = [
