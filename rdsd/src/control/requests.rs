@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 
 use rds_ipc::control::{ExtendedReply, Frame, Refusal, RefusalCode, Reply, Request};
 use rds_ipc::shm::LAYOUT;
-use rds_proto::{ConnKey, DropReason, TransportKind};
+use rds_proto::{ConnKey, DropReason};
 
 use super::stream::{Input, MAX_JSON, Stream, parse_request, refuse_frame};
 use super::{Services, plain};
@@ -149,14 +149,13 @@ fn reset(
 ) -> Result<Reply, Refusal> {
     require_privilege(client)?;
     let (local, remote) = (local.to_canonical(), remote.map(|remote| remote.to_canonical()));
-    let matches = |key: ConnKey, kind: TransportKind| {
-        // Only RDMA has a connection for each type of service. Elsewhere, all share one.
-        let lane = tos.is_none_or(|tos| tos == key.tos || !kind.is_rdma());
+    let lanes = tos.map(|tos| engine.connections_carrying(tos));
+    let matches = |key: ConnKey| {
+        let lane = lanes.as_ref().is_none_or(|lanes| lanes.contains(&key));
         key.local == local && remote.is_none_or(|remote| remote == key.remote) && lane
     };
     let failure = DropReason::UserReset.with(format_args!("by {}", name(client)));
     Ok(Reply::Reset {
-        connections: engine
-            .reset_connections(|key, kind| matches(key, kind).then(|| failure.clone())),
+        connections: engine.reset_connections(|key, _| matches(key).then(|| failure.clone())),
     })
 }

@@ -1,11 +1,12 @@
 //! What the control socket, the configuration and bonding ask of the engine.
 
+use std::collections::HashSet;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use rds_ipc::control::{DetailedReport, EventKind, GroupReport, Refusal, RefusalCode, Report};
-use rds_proto::connection::State;
+use rds_proto::connection::{Connection, State};
 use rds_proto::{ConnKey, Failure, TransportKind};
 
 use super::{
@@ -143,6 +144,18 @@ impl Engine {
         failure: impl Fn(ConnKey, TransportKind) -> Option<Failure>,
     ) -> u32 {
         teardown::reset(&mut self.tables, &mut self.txn, &mut self.cx, failure)
+    }
+
+    /// The connections for a type of service: its own lanes, and lane 0 where there are no others.
+    pub(crate) fn connections_carrying(&self, tos: u8) -> HashSet<ConnKey> {
+        let carries = |conn: &&Connection| {
+            let is_shared = conn.key().tos == 0
+                && !conn.transport().is_rdma()
+                && conn.takes_lanes() != Some(true);
+            conn.key().tos == tos || is_shared
+        };
+        let all = self.tables.peers.iter().map(|(_, conn)| conn.protocol());
+        all.filter(carries).map(Connection::key).collect()
     }
 
     /// How many connections are up, and how many there are that anything needs.

@@ -420,3 +420,23 @@ fn bench_fails_when_messages_are_spoiled() {
     assert!(ended.stdout.contains("2 lost, 1 duplicated, 1 reordered, 1 corrupt"), "{ended}");
     assert_fails(ended, 1, "messages were lost");
 }
+
+#[test]
+fn a_reset_of_one_lane_leaves_the_others_alone() {
+    let (near, far) = Daemon::pair();
+    for (tos, reader) in [(0, far.bind(0)), (8, far.bind(0)), (8, near.bind(0))] {
+        let socket = near.bind(0);
+        socket.set_tos(tos).unwrap();
+        socket.send_to(b"hello", reader.local_addr().unwrap()).unwrap();
+        socket.flush().unwrap();
+    }
+    let reset = |remote: &Daemon, tos: &str| {
+        let ends = [&near, remote].map(|daemon| daemon.address().to_string());
+        run(near.tool("rds-ctl").arg("reset").args(ends).args(["--tos", tos]))
+    };
+    assert_eq!(reset(&far, "8"), "reset 1 connection\n");
+    let connections = crate::support::report(&near).connections;
+    let dropped = connections.iter().filter(|lane| lane.drops.contains_key("user_reset"));
+    assert_eq!(dropped.map(|lane| lane.tos).collect::<Vec<_>>(), [8]);
+    assert_eq!(reset(&near, "8"), "reset 1 connection\n", "one host has only lane 0");
+}
