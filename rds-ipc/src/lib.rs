@@ -5,11 +5,16 @@
 
 pub mod control;
 mod endpoint;
+mod notice;
 pub mod path;
 pub mod shm;
 mod spin;
 
 #[cfg(feature = "tokio")]
 pub use endpoint::{AsyncEndpoint, watch};
-pub use endpoint::{Blocking, Endpoint, FutexWait, Message, Received, RecvError, SendError, Sleep};
+pub use endpoint::{
+    Blocking, Endpoint, FutexWait, Item, Message, MonotonicClock, OptionError, Received, RecvError,
+    SendError, Sleep,
+};
+pub use notice::{Notice, PeerChange, UndeliveredCause};
 pub use spin::Spinner;

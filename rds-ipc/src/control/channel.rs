@@ -14,7 +14,7 @@ use rustix::net::{
 };
 use serde::de::DeserializeOwned;
 
-use super::{Frame, Refusal, Reply, Request};
+use super::{DetailedReport, ExtendedReply, Frame, Refusal, Reply, Request};
 use crate::path;
 
 /// The most descriptors that one frame carries.
@@ -135,7 +135,9 @@ impl Channel {
         for path in path::candidates() {
             // Anyone can make the per-user socket's folder in /tmp.
             let shared = path == path::per_user() && path::from_env().is_none();
-            match Self::dial(&path).and_then(|c| if shared { c.only_if_ours() } else { Ok(c) }) {
+            match Self::dial(&path, REPLY_TIMEOUT)
+                .and_then(|c| if shared { c.only_if_ours() } else { Ok(c) })
+            {
                 Ok(channel) => return Ok(channel),
                 Err(error) => tried.push((path, error)),
             }
@@ -145,14 +147,23 @@ impl Channel {
 
     /// Connects to the daemon at `path`.
     pub fn connect(path: &Path) -> Result<Self, ControlError> {
-        Self::dial(path).map_err(|error| ControlError::NoDaemon(vec![(path.into(), error)]))
+        Self::connect_with_timeout(path, REPLY_TIMEOUT)
     }
 
-    fn dial(path: &Path) -> io::Result<Self> {
+    /// The same, with this limit on connecting, and on each write and read.
+    pub(crate) fn connect_with_timeout(
+        path: &Path,
+        timeout: Duration,
+    ) -> Result<Self, ControlError> {
+        Self::dial(path, timeout)
+            .map_err(|error| ControlError::NoDaemon(vec![(path.into(), error)]))
+    }
+
+    fn dial(path: &Path, timeout: Duration) -> io::Result<Self> {
         let socket =
             net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
-        sockopt::set_socket_timeout(&socket, Timeout::Send, Some(REPLY_TIMEOUT))?;
-        sockopt::set_socket_timeout(&socket, Timeout::Recv, Some(REPLY_TIMEOUT))?;
+        sockopt::set_socket_timeout(&socket, Timeout::Send, Some(timeout))?;
+        sockopt::set_socket_timeout(&socket, Timeout::Recv, Some(timeout))?;
         let address = SocketAddrUnix::new(path)?;
         retry_on_intr(|| net::connect(&socket, &address)).map_err(|e| name_timeout(e.into()))?;
         // The application may change its folder later.
@@ -187,6 +198,24 @@ impl Channel {
         request: &Request,
         about: Option<BorrowedFd<'_>>,
     ) -> Result<Reply, ControlError> {
+        self.write(request, about)?;
+        match self.read()? {
+            Reply::Refused(refusal) => Err(refusal.into()),
+            reply => Ok(reply),
+        }
+    }
+
+    /// Sends [`Request::Info`], and reads the reply with its details.
+    pub fn detailed_report(&mut self, queues: bool) -> Result<DetailedReport, ControlError> {
+        self.write(&Request::Info { queues }, None)?;
+        match self.read()? {
+            ExtendedReply::Info(report) => Ok(*report),
+            ExtendedReply::Refused(refusal) => Err(refusal.into()),
+            other => Err(ControlError::Protocol(format!("unexpected reply {other:?}"))),
+        }
+    }
+
+    fn write(&self, request: &Request, about: Option<BorrowedFd<'_>>) -> io::Result<()> {
         let mut bytes = Vec::new();
         Frame::encode_json(request, &mut bytes);
         let (mut rest, mut attached) = (&bytes[..], about.as_slice());
@@ -195,13 +224,10 @@ impl Channel {
                 Ok(sent) => (rest, attached) = (&rest[sent..], &[]),
                 // A daemon that turns a client away says why first.
                 Err(error) if error.kind() == io::ErrorKind::BrokenPipe => break,
-                Err(error) => return Err(name_timeout(error).into()),
+                Err(error) => return Err(name_timeout(error)),
             }
         }
-        match self.read()? {
-            Reply::Refused(refusal) => Err(refusal.into()),
-            reply => Ok(reply),
-        }
+        Ok(())
     }
 
     /// The descriptors that came with the replies so far.

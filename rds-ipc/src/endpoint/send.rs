@@ -1,7 +1,7 @@
-//! Sending: choosing a slot, checking its credit and writing the record.
+//! Sending: checking the credit of a destination and writing the record.
 
 use std::io::{self, IoSlice};
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
@@ -10,21 +10,13 @@ use zerocopy::IntoBytes;
 
 use super::Endpoint;
 use super::wait::{Blocking, Deadline, WaitError};
-use crate::control::{Channel, ControlError, RefusalCode, Request};
 use crate::shm::address::Target;
 use crate::shm::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use crate::shm::record::Outgoing;
-use crate::shm::{
-    ClientPage, Head, MAX_DESTINATIONS, QueueFile, QueuePage, RobustGuard, address, charge,
-};
+use crate::shm::{ClientPage, Head, MAX_DESTINATIONS, QueueFile, QueuePage, RobustGuard, charge};
 
-/// Up to this many destinations, a scan is as quick as the hash table `slot_hints`, and touches no
-/// other page.
-const SCAN_LIMIT: usize = 8;
 /// A sender that is ahead of the daemon yields its core each time it has sent this many bytes.
 const YIELD_INTERVAL: u64 = 256 << 10;
-/// How long a blocking send waits for the daemon to say whether it takes a new destination.
-const ROUTE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Why a message was not accepted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -202,9 +194,9 @@ impl Endpoint {
                 Attempt::Refused(obstacle) => obstacle,
                 Attempt::Unchecked(target) => {
                     if blocking.allows_waiting(fd) {
-                        self.ask_for_route(fd, target.ip())?;
+                        self.check_route(fd, target.ip())?;
                     } else {
-                        self.look_up_route(target.ip())?;
+                        self.check_route_quickly(fd, target.ip())?;
                     }
                     checked = Some(target.bits);
                     continue;
@@ -295,7 +287,11 @@ impl Endpoint {
         if room == 0 {
             return Ok(Attempt::Refused(Obstacle::Credit(slot)));
         }
-        if !self.push(slot, to.port, parts, len) {
+        let pushed = match self.client.expiry.load(Relaxed) {
+            0 => self.push(slot, Outgoing::new(to.port, slot as u16).as_bytes(), parts, len),
+            expiry => self.push_expiring(slot, to.port, expiry, parts, len),
+        };
+        if !pushed {
             return Ok(Attempt::Refused(Obstacle::Space));
         }
         let filled =
@@ -308,10 +304,31 @@ impl Endpoint {
         Ok(Attempt::Sent { filled })
     }
 
+    /// As `push`, for a message that expires `expiry` milliseconds from now. It is not inlined, so
+    /// that a send without expiry pays only for the branch.
+    #[inline(never)]
+    fn push_expiring(
+        &self,
+        slot: usize,
+        port: u16,
+        expiry: u32,
+        parts: &[IoSlice<'_>],
+        len: usize,
+    ) -> bool {
+        const PREFIX: usize = size_of::<Outgoing>();
+        // Rounded up, so that no message expires early.
+        let deadline = (self.clock)().as_nanos().div_ceil(1_000_000) as u64 + u64::from(expiry);
+        let mut prefix = [0; PREFIX + size_of::<u64>()];
+        prefix[..PREFIX]
+            .copy_from_slice(Outgoing::new(port, slot as u16 | Outgoing::EXPIRES).as_bytes());
+        prefix[PREFIX..].copy_from_slice(deadline.as_bytes());
+        self.push(slot, &prefix, parts, len)
+    }
+
     /// Writes and publishes a record. The caller holds the lock.
     #[inline(always)]
-    fn push(&self, slot: usize, port: u16, parts: &[IoSlice<'_>], len: usize) -> bool {
-        const PREFIX: usize = size_of::<Outgoing>();
+    fn push(&self, slot: usize, prefix: &[u8], parts: &[IoSlice<'_>], len: usize) -> bool {
+        let size = prefix.len() + len;
         let (client, total) = (&*self.client, &self.client.destinations[slot].sent);
         loop {
             // Acquires the daemon's release of a trimmed head, and of its tail.
@@ -329,20 +346,18 @@ impl Endpoint {
                 }
                 grown
             };
-            let Some(mut space) = self.client.ring().reserve(head, tail, PREFIX + len, grow) else {
+            let Some(mut space) = self.client.ring().reserve(head, tail, size, grow) else {
                 return false;
             };
             space.prefetch(1024);
-            let (prefix, mut rest) = space.body().split_at_mut(PREFIX);
-            prefix.copy_from_slice(
-                Outgoing { port: port.into(), slot: (slot as u16).into() }.as_bytes(),
-            );
+            let (start, mut rest) = space.body().split_at_mut(prefix.len());
+            start.copy_from_slice(prefix);
             for part in parts {
                 let (this, later) = rest.split_at_mut(part.len());
                 this.copy_from_slice(part);
                 rest = later;
             }
-            let next = space.finish(PREFIX + len);
+            let next = space.finish(size);
 
             let before = [
                 slot as u64,
@@ -397,93 +412,10 @@ impl Endpoint {
         Some(guard)
     }
 
-    #[inline]
-    fn find_slot(&self, bits: u128) -> Option<usize> {
-        let count = (self.client.destination_count.load(Relaxed) as usize).min(MAX_DESTINATIONS);
-        let slots = &self.client.destinations[..count];
-        let scan = || slots.iter().position(|slot| slot.address.bits() == bits);
-        if count <= SCAN_LIMIT {
-            return scan();
-        }
-        let mixed =
-            ((bits >> 64) as u64 ^ bits as u64).swap_bytes().wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let hint = &self.client.slot_hints[(mixed >> 52) as usize % MAX_DESTINATIONS];
-        let guess = usize::from(hint.load(Relaxed));
-        if slots.get(guess).is_some_and(|slot| slot.address.bits() == bits) {
-            return Some(guess);
-        }
-        scan().inspect(|&slot| hint.store(slot as u16, Relaxed))
-    }
-
-    /// Refuses a new address that no daemon would take, and says whether this one might refuse it.
-    #[cold]
-    fn needs_route_check(&self, to: IpAddr) -> Result<bool, SendError> {
-        if !address::is_unicast(to) {
-            return Err(SendError::NotUnicast);
-        }
-        let local = self.local_addr().ok_or(SendError::NotBound)?.ip();
-        if local.is_ipv4() != to.is_ipv4() {
-            return Err(SendError::OtherFamily);
-        }
-        Ok(self.control.is_some() && self.table.vet_routes().load(Relaxed) != 0)
-    }
-
-    /// For a send that may wait: asks the daemon, which also knows whether it has room for another
-    /// connection. Without an answer the message is queued, and the daemon decides when it is back.
-    #[cold]
-    fn ask_for_route(&self, fd: BorrowedFd<'_>, to: IpAddr) -> Result<(), SendError> {
-        let Some(path) = self.daemon_socket() else { return Ok(()) };
-        let answer = super::wait::uncancellable(|| {
-            let mut channel = Channel::connect(path)?;
-            channel.set_timeout(Some(ROUTE_TIMEOUT))?;
-            channel.call(&Request::Route { to }, Some(fd))
-        });
-        match answer {
-            Err(ControlError::Refused(refusal)) => match refusal.code {
-                RefusalCode::Unreachable => Err(SendError::Unreachable),
-                RefusalCode::Limit | RefusalCode::Resources => Err(SendError::NoConnection),
-                _ => Ok(()),
-            },
-            _ => Ok(()),
-        }
-    }
-
-    /// For a send that may not wait: goes by the routes that the daemon has published. Without
-    /// those the message is queued, and the daemon counts and logs it if it must discard it.
-    #[cold]
-    pub(super) fn look_up_route(&self, to: IpAddr) -> Result<(), SendError> {
-        let local = self.local_addr().ok_or(SendError::NotBound)?.ip();
-        match self.table.reaches(local, to) {
-            Some(false) => Err(SendError::Unreachable),
-            Some(true) | None => Ok(()),
-        }
-    }
-
-    /// Gives a new address a slot, if one is free.
-    #[cold]
-    fn add_destination(&self, to: IpAddr) -> Option<usize> {
-        let count = self.client.destination_count.load(Relaxed) as usize;
-        let settled = |&slot: &usize| self.daemon.outstanding_to(&self.client, slot) == 0;
-        let unused = (count < MAX_DESTINATIONS).then_some(count);
-        let slot = unused.or_else(|| (0..MAX_DESTINATIONS).find(settled));
-        slot.filter(|&slot| slot < SCAN_LIMIT || self.populate_slot(slot)).inspect(|&slot| {
-            self.client.destinations[slot].address.set(to);
-            self.client.destination_count.store(count.max(slot + 1) as u32, SeqCst);
-        })
-    }
-
-    /// Gives pages to the tables that a slot is in. On a full file system, touching a hole would
-    /// end the application with `SIGBUS`.
-    fn populate_slot(&self, slot: usize) -> bool {
-        let (client, daemon) = (&self.client, &self.daemon);
-        client.populate(client.range_of(&client.destinations[slot]))
-            && client.populate(client.range_of(&client.slot_hints))
-            && daemon.released_by_slot().get(slot).is_some_and(|word| daemon.populate(word))
-    }
-
     /// Whether every message has been acknowledged or discarded.
     pub fn is_flushed(&self) -> bool {
-        self.daemon.outstanding(&self.client) == 0
+        // In this order: the daemon stores `unconfirmed` before the credit that it covers.
+        self.daemon.outstanding(&self.client) == 0 && self.daemon.unconfirmed().load(Acquire) == 0
     }
 
     /// Waits until [`Endpoint::is_flushed`].

@@ -134,6 +134,8 @@ fields!(DaemonPage {
     receive_head: AtomicU64,
     delivered: AtomicU64,
     receive_progress: AtomicU32,
+    features: AtomicU64,
+    unconfirmed: AtomicU64,
     released_by_slot: [AtomicU64; MAX_DESTINATIONS],
 });
 
@@ -177,6 +179,11 @@ impl ReadOnly<CongestionTable> {
     /// Whether the daemon would send from `local` to `remote`. `None` unless its routes are published.
     pub(crate) fn reaches(&self, local: IpAddr, remote: IpAddr) -> Option<bool> {
         routes::reaches(&self.0, local, remote)
+    }
+
+    /// Whether the daemon has said that few connections are left.
+    pub(crate) fn is_near_connection_limit(&self) -> bool {
+        routes::is_near_connection_limit(&self.0)
     }
 }
 

@@ -3,7 +3,9 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rds_ipc::control::{self, Frame, FrameError, Refusal, RefusalCode, Reply, Request};
+use rds_ipc::control::{self, Frame, FrameError, Refusal, RefusalCode, Reply};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use tokio::io::Interest;
 use tokio::net::UnixStream;
 
@@ -39,7 +41,7 @@ impl Input {
     }
 }
 
-pub(super) fn parse_request(body: &[u8]) -> Result<Request, Refusal> {
+pub(super) fn parse_request<T: DeserializeOwned>(body: &[u8]) -> Result<T, Refusal> {
     serde_json::from_slice(body)
         .map_err(|error| RefusalCode::Invalid.because(format_args!("bad request: {error}")))
 }
@@ -93,7 +95,11 @@ impl Stream {
         Ok(())
     }
 
-    pub(super) async fn reply(&self, reply: &Reply, descriptors: &[OwnedFd]) -> io::Result<()> {
+    pub(super) async fn reply(
+        &self,
+        reply: &impl Serialize,
+        descriptors: &[OwnedFd],
+    ) -> io::Result<()> {
         let mut bytes = Vec::new();
         Frame::encode_json(reply, &mut bytes);
         self.write(&bytes, &descriptors.iter().map(AsFd::as_fd).collect::<Vec<_>>()).await

@@ -5,6 +5,7 @@ mod config;
 mod fabric;
 mod flow;
 mod names;
+mod new_clients;
 mod peers;
 mod state;
 mod support;
