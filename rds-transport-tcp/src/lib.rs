@@ -228,6 +228,12 @@ impl Transport for TcpTransport {
         self.link(id)?.in_flight()
     }
 
+    fn set_tos(&mut self, id: LinkId, tos: u8) {
+        if let Some(link) = self.link(id) {
+            link.set_tos(tos);
+        }
+    }
+
     fn half_close(&mut self, id: LinkId) {
         if let Some(link) = find(&mut self.links, id) {
             link.half_close();

@@ -163,6 +163,11 @@ impl Link {
         Some(socket::unacknowledged(&self.socket)?.saturating_sub(self.half_closed.into()))
     }
 
+    /// An unmarked link still works, so a failure is not worth a drop.
+    pub(crate) fn set_tos(&self, tos: u8) {
+        let _ = socket::set_tos(&self.socket, self.remote, tos);
+    }
+
     pub(crate) fn half_close(&mut self) {
         if self.phase != Phase::Dialling {
             self.half_closed |= self.socket.shutdown(Shutdown::Write).is_ok();

@@ -1,7 +1,7 @@
 //! What the tests of sockets and tools share.
 
-use std::io;
 use std::net::SocketAddr;
+use std::{fs, io};
 
 use rds_client::control::Report;
 use rds_client::{Arrival, MAX_MESSAGE, Notice, RdsSocket, SendError};
