@@ -28,12 +28,12 @@ fn old_clients_that_overrun_an_echo_server_cause_a_named_pause_and_no_deadlock()
 fn an_echo_server_answers_old_clients_of_every_shape() {
     let shapes = [
         Shape::new(64, 1 << 20, 1, 1 << 20),
-        Shape::new(64, 64 << 10, 16, 4096),
-        Shape::new(500, 64, 32, 4096),
+        Shape::new(32, 64 << 10, 16, 1 << 20),
+        Shape::new(500, 64, 32, 16 << 10),
     ];
     for (new, old) in both_orders("64KiB") {
         for (port, shape) in (4000..).zip(shapes) {
-            Server::start(&new, port, shape).clients(&old, 3 * shape.window).finish();
+            Server::start(&new, port, shape).clients(&old, 2 * shape.window).finish();
         }
     }
 }

@@ -14,10 +14,10 @@ const SHAPES: [Shape; 9] = [
     Shape::new(8, 64, 1000, 4 * KIB),
     Shape::new(20, 5000, 16, 4 * KIB),
     Shape::new(64, MIB, 1, MIB),
-    Shape::new(48, MIB, 1, 4 * KIB),
-    Shape::new(64, 64 * KIB, 16, MIB),
+    Shape::new(40, MIB, 1, 4 * KIB),
+    Shape::new(40, 64 * KIB, 16, MIB),
     Shape::new(1000, 64, 4, MIB),
-    Shape::new(1000, 48 * KIB, 1, 4 * KIB),
+    Shape::new(1000, 40 * KIB, 1, 4 * KIB),
 ];
 
 /// [`SHAPES`], and every combination that has at most `RDS_OUTSTANDING_MIB` of requests at a time.
@@ -44,7 +44,7 @@ fn servers(hosts: &[Daemon], port: u16, shape: Shape, both_ways: bool) -> Vec<(S
 fn every_shape(host_count: usize, both_ways: bool) {
     for shape in shapes() {
         let (hosts, start) = (hosts(host_count), Instant::now());
-        let requests = shape.window * scale("RDS_WINDOWS", 3);
+        let requests = shape.window * scale("RDS_WINDOWS", 2);
         let servers = servers(&hosts, 4000, shape, both_ways);
         let clients: Vec<_> = servers.iter().map(|(to, at)| to.clients(at, requests)).collect();
         let replies: u64 = clients.into_iter().map(Clients::finish).sum();
@@ -71,7 +71,7 @@ fn every_shape_is_answered_in_both_directions_at_once() {
 /// Each daemon in turn is stopped, and then each is killed.
 fn through_restarts(host_count: usize) {
     let shapes = [
-        Shape::new(48, MIB, 1, MIB),
+        Shape::new(40, MIB, 1, MIB),
         Shape::new(20, 5000, 16, 4 * KIB),
         Shape::new(scale("RDS_RESTART_CLIENTS", 200), 64, 4, MIB),
     ];

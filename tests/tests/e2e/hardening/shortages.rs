@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
-use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::process::Command;
 use std::thread;
@@ -71,9 +70,7 @@ fn a_log_moves_without_descriptors_on_an_old_kernel() {
     old_kernel().into_iter().for_each(reset_without_descriptors);
 }
 
-/// A reset after a zero-copy send makes the log move to a new file.
 fn reset_without_descriptors(options: DaemonBuilder) {
-    const LONG: usize = 200_000;
     let options = options.wrapper(&["prlimit", "--nofile=64:64"]).set("heartbeat.timeout", "1h");
     let (lower, higher) = address_pair();
     // The lower address dials, and the higher accepts.
@@ -81,20 +78,10 @@ fn reset_without_descriptors(options: DaemonBuilder) {
         let daemon = options.clone().listen(own).start();
         let mut peer = Daemon::builder().listen(other).start();
         let (sender, reader, mut control) = (daemon.bind(0), peer.bind(0), control(&daemon));
-        sender.set_send_buffer_size(4 * MIB).unwrap();
         expect_no_more(&sender, &reader);
-        let log = || fs::metadata(state_files(&daemon, "log").remove(0)).unwrap().ino();
-        let first_log = log();
         let _idle = take_descriptors(&daemon);
 
-        freeze(&mut peer);
-        send_all(&sender, name(&reader), 0..1, LONG);
-        wait_until("the send", || control.report().unwrap().connections[0].link_written > 32 << 10);
-        control.reset(own, None, None).unwrap();
-        peer.signal(Signal::SIGCONT);
-        expect_all(&reader, 0..1, LONG);
-        expect_no_more(&sender, &reader);
-        assert_ne!(log(), first_log, "the log did not have to move");
+        move_the_log(&daemon, &mut control, &mut peer, (&sender, &reader));
 
         // Clients get the chance to take the descriptor of a link that has closed.
         peer.kill();
@@ -318,8 +305,12 @@ fn a_full_state_folder_without_spare_room_names_the_cause_and_moves_on_what_it_i
     let sent = send_while_room_lasts(&senders, &reader, MIB);
     small.fill();
     daemon.launch();
-    let log = state_files(&daemon, "log").remove(0);
-    wait_for_log(&daemon, &format!("cannot grow {}: No space left on device", log.display()));
+    let folder = state_folder(&daemon).display().to_string();
+    wait_until("the file and the cause in the log", || {
+        let names_both =
+            |line: &str| line.contains(&folder) && line.contains(".log: No space left");
+        daemon.log().lines().any(names_both)
+    });
 
     daemon.kill();
     fs::remove_file(room).unwrap();

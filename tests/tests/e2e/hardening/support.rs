@@ -16,7 +16,7 @@ use rds_client::ipc::shm::LAYOUT;
 use rds_client::ipc::{Blocking, Endpoint, path};
 use rds_client::{RdsSocket, SendError};
 use rds_tests::audit::{Stream, figure};
-use rds_tests::{Daemon, DaemonBuilder, TIMEOUT, address_pair, skip, wait_until};
+use rds_tests::{Daemon, DaemonBuilder, Signal, TIMEOUT, address_pair, skip, wait_until};
 use rustix::thread::{Gid, Uid, set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
 pub use crate::support::freeze;
@@ -101,6 +101,38 @@ pub fn expect_all(socket: &RdsSocket, numbers: Range<u32>, len: usize) {
 pub fn expect_no_more(from: &RdsSocket, to: &RdsSocket) {
     send_all(from, name(to), 0xe0f..0xe10, 7);
     expect_all(to, 0xe0f..0xe10, 7);
+}
+
+/// Resets the connection of `daemon` after a zero-copy send, so that its log moves to a new file.
+#[track_caller]
+pub fn move_the_log(
+    daemon: &Daemon,
+    control: &mut rds_client::Daemon,
+    peer: &mut Daemon,
+    (sender, reader): (&RdsSocket, &RdsSocket),
+) {
+    /// Enough for a zero-copy send, and little enough for the room that a port always grants.
+    const LEN: usize = 33 << 10;
+    let log = state_files(daemon, "log").remove(0);
+    let inode = || fs::metadata(&log).unwrap().ino();
+    let first = inode();
+    // A write that has a control frame in it is a copy, so this may take several rounds.
+    wait_until("the log to move", || {
+        // A long message makes the peer grant more, so that the next need not ask.
+        send_all(sender, name(reader), 0..1, 8 * LEN);
+        expect_all(reader, 0..1, 8 * LEN);
+        sender.flush().unwrap();
+        freeze(peer);
+        let mut written = || control.report().unwrap().connections[0].link_written;
+        let before = written();
+        send_all(sender, name(reader), 1..2, LEN);
+        wait_until("the write", || written() > before);
+        control.reset(daemon.address(), None, None).unwrap();
+        peer.signal(Signal::SIGCONT);
+        expect_all(reader, 1..2, LEN);
+        expect_no_more(sender, reader);
+        inode() != first
+    });
 }
 
 pub fn is_ready(socket: impl AsFd, flags: PollFlags, limit: Duration) -> bool {
