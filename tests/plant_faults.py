@@ -32,8 +32,8 @@ FAULTS = [
     Fault(
         "a new link goes on from where the old one was",
         "peers/conn.rs",
-        "(self.cursor, self.owes_map) = (SendCursor::new(&self.log), true);",
-        "self.owes_map = true;",
+        "= (SendCursor::new(&self.log), !self",
+        "= (self.cursor, !self",
     ),
     Fault(
         "peers are not told when a port clears",
@@ -48,10 +48,34 @@ FAULTS = [
         "if false {",
     ),
     Fault(
-        "a same-host segment is delivered from its start after a pause",
-        "datapath/loopback.rs",
-        "header.sequence.get() >= conn.protocol.durable().next_rx",
-        "true",
+        "a socket that has been read grants no room",
+        "datapath/backpressure.rs",
+        "if sockets[id].receive.ledger.has_waiters() {",
+        "if false {",
+    ),
+    Fault(
+        "a request for room outlives its link",
+        "datapath/grants.rs",
+        "Event::Void => void(sockets, peers, id, cx.now),",
+        "Event::Void => {}",
+    ),
+    Fault(
+        "a message passes those in its port's backlog",
+        "peers/queues.rs",
+        "if self.backlogs().has(port) { 0 }",
+        "if false { 0 }",
+    ),
+    Fault(
+        "a pause gives no credit back",
+        "engine/tending.rs",
+        "if tables.peers[id].pause.is_some() {",
+        "if false {",
+    ),
+    Fault(
+        "a forgotten connection loses its sequence numbers",
+        "engine/teardown.rs",
+        "Sequences::Kept",
+        "Sequences::Lost",
     ),
     Fault(
         "a kernel's last messages are not read before its link is closed",

@@ -63,7 +63,7 @@ keys! {
     reconnect: Reconnect {
         /// The shortest wait between attempts to connect.
         min_delay: Duration = MILLISECOND, Live, time(MILLISECOND..=HOUR);
-        /// The longest wait between attempts to connect.
+        /// The longest wait between attempts to connect, while messages are queued.
         max_delay: Duration = SECOND, Live, time(MILLISECOND..=HOUR);
         /// How long one attempt may go unanswered. TCP's own handshake gets half of it.
         timeout: Duration = 3 * SECOND, Live, time(MILLISECOND..=HOUR);
@@ -85,8 +85,8 @@ keys! {
         pending_handshakes: u32 = 1024, Live, count(1..=1 << 20);
         /// The largest send or receive buffer that a socket may ask for.
         max_buffer: u32 = 16 << 20, Live, size(4 * KIB..=16 * MIB);
-        /// How far a congested port is filled beyond its buffer before the connection that
-        /// feeds it is paused.
+        /// How far a congested port is filled beyond its buffer. Further messages wait at their
+        /// sender, or if that is a kernel, its connection is paused.
         receive_overrun: u64 = 32 * MIB, Live, size(0..=48 * MIB);
     }
     rdma: Rdma {

@@ -5,8 +5,8 @@
 //! [`Audit`](audit::Audit) checks safety as each message arrives. Once the faults have ended, the
 //! world checks progress: every accepted message arrives, and every blocked sender resumes.
 //!
-//! `RDS_SIM_SEEDS=N` runs that many seeds of random faults, and a tenth as many of the other
-//! scenarios. They start at `RDS_SIM_FROM`. `RDS_SIM_SEED=N` replays one, and prints all that
+//! `RDS_SIM_SEEDS=N` runs that many seeds of random faults and of request and reply, and a tenth as
+//! many of the other scenarios. They start at `RDS_SIM_FROM`. `RDS_SIM_SEED=N` replays one, and prints all that
 //! happens.
 
 mod app;
