@@ -4,7 +4,7 @@ use rds_proto::grants::MAX_NEED;
 
 use super::{Context, Tables, release};
 use crate::peers::{Peers, Place, Stuck};
-use crate::state::{Advance, Committed, Txn};
+use crate::state::{Advance, Committed, Segment, Txn};
 use crate::table::ConnId;
 
 /// Bytes that one backlog moves in one turn.
@@ -77,6 +77,20 @@ pub(crate) fn pin_if_congested(
     sockets.maps.pin(remote, port);
     peers.edit(id, txn).backlogs.pin(port);
     peers[id].backlog(port).map(|(place, _)| place).collect()
+}
+
+/// After a restart: pins again the ports whose backlogs have had their advance.
+pub(crate) fn recall_pins(tables: &mut Tables, txn: &mut Txn, id: ConnId) {
+    let Tables { sockets, peers, .. } = tables;
+    for port in peers[id].backlogs().ports().collect::<Vec<_>>() {
+        let lacks_advance = |segment: Segment<'_>| {
+            segment.origin().is_some() && segment.terms().advance == Advance::None
+        };
+        if !peers[id].backlog(port).any(|(_, segment)| lacks_advance(segment)) {
+            sockets.maps.pin(peers[id].key().remote, port);
+            peers.edit(id, txn).backlogs.pin(port);
+        }
+    }
 }
 
 pub(crate) fn advance(tables: &mut Tables, txn: &mut Txn, id: ConnId, place: Place) {

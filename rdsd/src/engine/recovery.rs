@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::{closing, connections, discard};
 use crate::datapath::release::Why;
-use crate::datapath::{Context, Tables, backpressure, commit, commit_if_full};
+use crate::datapath::{Context, Tables, backlog, backpressure, commit, commit_if_full};
 use crate::sockets::{self, Charge, CongestionMaps, Socket};
 use crate::state::{FileId, Folder, Journal, Kind, Log, Note, Txn, damaged, is_damage};
 use crate::table::{ConnId, SocketId};
@@ -192,6 +192,11 @@ fn take_backlogs(
         file.segments().for_each(|(_, segment)| conn.expiry.note(segment.terms()));
         conn.protocol.recall_no_room(origin.port);
         conn.backlogs.recover(origin.port, file);
+        commit_if_full(tables, txn, cx);
+    }
+    // Before any sender is woken.
+    for id in tables.peers.select(|conn| !conn.backlogs().is_empty()) {
+        backlog::recall_pins(tables, txn, id);
         commit_if_full(tables, txn, cx);
     }
     Ok(())

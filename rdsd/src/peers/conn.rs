@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::io::IoSlice;
 use std::net::IpAddr;
-use std::num::NonZeroU64;
 use std::time::Duration;
 
 use rds_proto::connection::{Action, Connection, Flight, Settings};
@@ -12,8 +11,8 @@ use rds_proto::grants::Event;
 use rds_proto::wire::{Header, flag};
 use rds_proto::{ConnKey, Time, TransportKind};
 
-use super::{Backlogs, Queue};
-use crate::state::{Advance, Committed, Folder, Log, Origin, Terms, Txn, is_underused};
+use super::{Backlogs, Expiry, Pause};
+use crate::state::{Advance, Committed, Folder, Log, Origin, is_underused};
 use crate::throttle::Throttle;
 
 /// Answers that may wait in one log. A peer that pings and never acknowledges gets no more.
@@ -39,44 +38,6 @@ pub(crate) struct Traffic {
     pub(crate) sent: Volume,
     pub(crate) received: Volume,
     pub(crate) retransmitted: u64,
-}
-
-/// When a connection's messages must be looked at for their deadlines.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Expiry {
-    /// No message that can still be held back has an earlier deadline.
-    pub(crate) earliest: Option<NonZeroU64>,
-    /// Messages were past their deadline on the present link. They expire if that drops.
-    pub(crate) overdue: bool,
-    /// When to wake for `earliest`.
-    pub(crate) due: Option<Time>,
-    /// The next search of all the queues is not before this.
-    pub(crate) search_after: Time,
-}
-
-impl Expiry {
-    #[inline]
-    pub(crate) fn note(&mut self, terms: Terms) {
-        if let Some(deadline) = terms.deadline {
-            self.earliest = Some(self.earliest.map_or(deadline, |other| other.min(deadline)));
-        }
-    }
-}
-
-/// It begins when a message finds no room, and lasts until the link has been read to its end: that
-/// long, what the peer says reaches this end late.
-#[derive(Debug)]
-pub(crate) struct Pause {
-    /// The local port that had no room.
-    pub(crate) port: u16,
-    /// The count of received messages at that time.
-    pub(crate) received: u64,
-    /// The log's segments before this position have had their credit advanced.
-    pub(crate) advanced_to: u32,
-    /// The peer's congestion map, while local senders are not held to it.
-    pub(crate) lifted_map: Option<Vec<u8>>,
-    /// The count of received messages when the log was last found full.
-    pub(crate) log_full_at: Option<u64>,
 }
 
 #[derive(Debug)]
@@ -399,18 +360,6 @@ impl ConnEdit<'_> {
             *self.answers = self.answers.saturating_sub(freed.count);
         }
         Some(freed)
-    }
-
-    /// Rewrites a file without its cancelled segments, if they take most of it and no link is part
-    /// of the way through it.
-    pub(crate) fn compact_if_mostly_cancelled(&mut self, queue: Queue, txn: &mut Txn) {
-        let in_use = queue == Queue::Log && self.protocol.primary().is_some();
-        if let Some(file) = self.queue(queue, txn).filter(|file| !in_use && file.is_mostly_dead()) {
-            file.compact();
-            if queue == Queue::Log {
-                self.rewind();
-            }
-        }
     }
 
     /// Puts the cursor of a connection with no link back at the oldest segment.

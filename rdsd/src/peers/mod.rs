@@ -2,7 +2,9 @@
 
 mod backlog;
 mod conn;
+mod expiry;
 mod lanes;
+mod pause;
 mod queues;
 mod retired;
 
@@ -11,7 +13,9 @@ use std::net::IpAddr;
 use std::ops::{Index, IndexMut};
 
 pub(crate) use backlog::Backlogs;
-pub(crate) use conn::{Conn, ConnEdit, Pause};
+pub(crate) use conn::{Conn, ConnEdit};
+use expiry::Expiry;
+pub(crate) use pause::Pause;
 pub(crate) use queues::{Place, Queue, Stuck};
 use rds_proto::connection::{Action, Connection, Settings};
 use rds_proto::ports::PingPorts;

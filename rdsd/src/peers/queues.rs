@@ -89,6 +89,18 @@ impl ConnEdit<'_> {
         }
     }
 
+    /// Rewrites a file without its cancelled segments, if they take most of it and no link is part
+    /// of the way through it.
+    pub(crate) fn compact_if_mostly_cancelled(&mut self, queue: Queue, txn: &mut Txn) {
+        let in_use = queue == Queue::Log && self.protocol.primary().is_some();
+        if let Some(file) = self.queue(queue, txn).filter(|file| !in_use && file.is_mostly_dead()) {
+            file.compact();
+            if queue == Queue::Log {
+                self.rewind();
+            }
+        }
+    }
+
     /// Moves the oldest segment of a port's backlog into the log, and returns its size. One that
     /// was cancelled is just freed.
     pub(crate) fn promote(&mut self, port: u16, txn: &mut Txn) -> Result<usize, Stuck> {

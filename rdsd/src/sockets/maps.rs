@@ -90,10 +90,13 @@ impl CongestionMaps {
         self.map(address).is_some_and(|map| map[index].load(Relaxed) & bit != 0)
     }
 
-    /// Keeps a port that is congested marked, until as many calls of [`Self::unpin`].
+    /// Keeps a port marked, until as many calls of [`Self::unpin`].
     pub(crate) fn pin(&mut self, address: IpAddr, port: u16) {
-        self.pins.entry((address, port)).or_insert(Pin { holders: 0, congested: true }).holders +=
-            1;
+        let congested = self.is_congested(address, port);
+        if !congested {
+            self.set(address, port, true);
+        }
+        self.pins.entry((address, port)).or_insert(Pin { holders: 0, congested }).holders += 1;
     }
 
     /// Returns whether that has cleared the port.
