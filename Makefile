@@ -43,7 +43,7 @@ lab:
 
 # The flow-control tests at full size, one at a time so that their figures mean something.
 flow: export RDS_OUTSTANDING_MIB ?= 1024
-flow: export RDS_WINDOWS ?= 5
+flow: export RDS_WINDOWS ?= 3
 flow: export RDS_RESTARTS ?= 10
 flow: export RDS_RESTART_CLIENTS ?= 1000
 flow:

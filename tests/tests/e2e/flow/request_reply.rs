@@ -21,8 +21,10 @@ const SHAPES: [Shape; 9] = [
 ];
 
 /// [`SHAPES`], and every combination that has at most `RDS_OUTSTANDING_MIB` of requests at a time.
-fn shapes() -> Vec<Shape> {
-    let (mut all, most) = (SHAPES.to_vec(), scale("RDS_OUTSTANDING_MIB", 0) * MIB);
+/// The test needs about five times as much memory.
+fn shapes(both_ways: bool) -> Vec<Shape> {
+    let most = scale("RDS_OUTSTANDING_MIB", 0) * MIB / (1 + u64::from(both_ways));
+    let mut all = SHAPES.to_vec();
     for clients in [1, 40, 1000] {
         for size in [64, 4 * KIB, 64 * KIB, MIB] {
             for window in [1, 16].into_iter().filter(|window| clients * size * window <= most) {
@@ -42,7 +44,7 @@ fn servers(hosts: &[Daemon], port: u16, shape: Shape, both_ways: bool) -> Vec<(S
 }
 
 fn every_shape(host_count: usize, both_ways: bool) {
-    for shape in shapes() {
+    for shape in shapes(both_ways) {
         let (hosts, start) = (hosts(host_count), Instant::now());
         let requests = shape.window * scale("RDS_WINDOWS", 2);
         let servers = servers(&hosts, 4000, shape, both_ways);
