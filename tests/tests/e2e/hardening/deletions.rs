@@ -31,7 +31,10 @@ fn a_deleted_or_replaced_folder_is_named_and_short_messages_go_on() {
         if replaced {
             fs::create_dir(state_folder(&daemon)).unwrap();
         }
-        assert!(!complaint(&daemon).contains(" in the state folder"));
+        let line = complaint(&daemon);
+        assert!(!line.contains(" in the state folder"), "{line}");
+        let info = daemon.info();
+        assert!(line.ends_with(info["daemon"]["problem"].as_str().unwrap()), "{info}");
         expect_no_more(&sender, &reader);
 
         send_all(&sender, name(&reader), 0..1, 20_000);
