@@ -8,7 +8,9 @@ mod stream;
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::fs::File;
+use std::future::poll_fn;
 use std::rc::Rc;
+use std::task::Poll;
 use std::time::Duration;
 
 pub use listener::{Listener, default_path, prepare_folder};
@@ -73,15 +75,20 @@ pub async fn serve(listener: UnixListener, services: Services) -> std::convert::
             Ok((stream, _)) => (Some(stream), None),
             Err(error) => {
                 drop(reserve.take());
-                let retry = tokio::time::timeout(Duration::from_millis(1), listener.accept()).await;
-                (retry.ok().and_then(Result::ok).map(|(stream, _)| stream), Some(error))
+                // Without waiting, or a link could take the descriptor meanwhile.
+                let retry = poll_fn(|context| Poll::Ready(listener.poll_accept(context))).await;
+                match retry {
+                    Poll::Ready(Ok((stream, _))) => (Some(stream), Some(error)),
+                    _ => (None, Some(error)),
+                }
             }
         };
-        match accepted {
-            Some(stream) => admit(stream, shortage.as_ref(), &counts, &services),
-            None => tokio::time::sleep(Duration::from_millis(10)).await,
-        }
+        let idle =
+            accepted.map(|stream| admit(stream, shortage.as_ref(), &counts, &services)).is_none();
         reserve = reserve.or_else(|| File::open("/dev/null").ok());
+        if idle {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
     }
 }
 

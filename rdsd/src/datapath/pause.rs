@@ -6,6 +6,8 @@
 //! get their credit back once the transport has delivered their messages, and are not held to a map
 //! that may be out of date.
 
+use std::time::Duration;
+
 use rds_proto::wire::HEADER_LEN;
 use rds_proto::{ConnKey, Time};
 
@@ -18,6 +20,9 @@ use crate::table::ConnId;
 
 /// With this many bytes that wait only for their acknowledgement, a log is nearly full.
 const LOG_FULL: u32 = 96 << 20;
+
+/// How often the transport is asked what it has delivered, while senders wait for that.
+const POLL_PERIOD: Duration = Duration::from_millis(1);
 
 /// Stops reading a connection whose next message found no room at a port.
 pub(crate) fn begin(
@@ -41,7 +46,14 @@ pub(crate) fn begin(
         }
         return;
     }
-    let new = Pause { port, received, advanced_to: start, lifted_map: None, log_full_at: None };
+    let new = Pause {
+        port,
+        received,
+        advanced_to: start,
+        due: None,
+        lifted_map: None,
+        log_full_at: None,
+    };
     let pause = conn.pause.get_or_insert(Box::new(new));
     (pause.port, pause.received) = (port, received);
     cx.counters.recv_pauses += 1;
@@ -77,7 +89,9 @@ pub(crate) fn tend(tables: &mut Tables, txn: &mut Txn, cx: &Context, id: ConnId)
     let Tables { sockets, peers, links } = tables;
     let (conn, protocol) = (&peers[id], peers[id].protocol());
     let link = protocol.primary().and_then(|link| links.find(protocol.transport(), link));
-    let Some((link, pause)) = link.zip(conn.pause.as_deref()) else { return };
+    let Some((link, pause)) = link.zip(conn.pause.as_deref()) else {
+        return peers[id].pause.iter_mut().for_each(|pause| pause.due = None);
+    };
     // RDMA takes no more than its send queue holds, and fails the link itself if that is stuck.
     let in_flight = links.in_flight(link);
 
@@ -93,9 +107,9 @@ pub(crate) fn tend(tables: &mut Tables, txn: &mut Txn, cx: &Context, id: ConnId)
         (at, through) = (next, last);
     }
 
-    let received = peers[id].traffic.received.messages;
+    let (received, has_more) = (peers[id].traffic.received.messages, at != peers[id].log().end());
     let Some(pause) = &mut peers[id].pause else { return };
-    pause.advanced_to = at;
+    (pause.advanced_to, pause.due) = (at, has_more.then(|| cx.now + POLL_PERIOD));
     // Only while the socket is being read: without its congestion maps, the peer could be flooded.
     let is_full = through > 0
         && at.wrapping_sub(start) >= LOG_FULL

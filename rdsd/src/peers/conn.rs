@@ -230,7 +230,13 @@ impl Conn {
     #[inline]
     pub(super) fn deadline(&self) -> Option<Time> {
         let timers = self.protocol.deadline();
-        self.expiry.due.map_or(timers, |due| Some(timers.map_or(due, |other| other.min(due))))
+        if self.expiry.due.is_none() && self.pause.is_none() {
+            return timers;
+        }
+        [timers, self.expiry.due, self.pause.as_ref().and_then(|pause| pause.due)]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// Whether the whole log has been written to the primary link.

@@ -79,7 +79,10 @@ fn a_client_that_scribbles_at_random_harms_only_itself() {
                 let word = (random.u64(..) >> random.u32(..64)).to_ne_bytes();
                 // A message for the audit's port would be this client's right, and spoil the audit.
                 let word = word.map(|byte| if byte == Audits::PORT_BYTE { 0xff } else { byte });
-                client.scribble(at & !3, &word);
+                // So would a lane of its own, whose connection would stay.
+                if (at & !3).abs_diff(offset_of!(ClientPage, tos)) > 4 {
+                    client.scribble(at & !3, &word);
+                }
                 client.ring(&word[..random.usize(..8)]);
                 let _ = remote.try_send_to(&[0x11; 300], client.name());
                 std::thread::yield_now();
@@ -96,12 +99,14 @@ fn a_client_that_scribbles_at_random_harms_only_itself() {
 fn a_client_that_breaks_its_queues_is_cut_off_and_told() {
     const HEAD: usize = offset_of!(ClientPage, send_head);
     const RING: usize = ClientPage::RING_OFFSET;
-    let cases: [(&[(usize, u64)], &str); 6] = [
+    let cases: [(&[(usize, u64)], &str); 7] = [
         (&[(0, 0)], "truncated or overwritten"),
         (&[(HEAD, 1 << 31)], "the head is out of range"),
         (&[(RING, 5000), (HEAD, 64)], "a record's length is out of range"),
         (&[(RING, 1), (HEAD, 8)], "a message's size is out of range"),
-        (&[(RING, 0xffff_0009_0000_0004), (HEAD, 8)], "a message's destination is out of range"),
+        (&[(RING, 0x7fff_0009_0000_0004), (HEAD, 8)], "a message's destination is out of range"),
+        // It announces a deadline, and ends.
+        (&[(RING, 0x8000_0009_0000_0004), (HEAD, 8)], "a message's size is out of range"),
         (&[(offset_of!(ClientPage, read), 1 << 31)], "its read position is out of range"),
     ];
     beside_audits(|daemon, peer| {

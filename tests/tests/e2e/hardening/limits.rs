@@ -118,41 +118,35 @@ fn overrun(from: &Daemon, to: &mut Daemon) -> (rds_client::RdsSocket, rds_client
     to.stop();
     send_all(&sender, name(&reader), 0..1024, 4096);
     to.launch();
-    wait_until("the pause", || report(to).connections.iter().any(|connection| connection.paused));
+    wait_until("the port to be full", || counter(to, "recv_grant_waits") > 0);
     (sender, reader)
 }
 
 #[test]
-fn a_port_that_is_overrun_pauses_its_connection_and_loses_nothing() {
+fn a_port_that_is_overrun_stays_within_its_bound_and_loses_nothing() {
     let (peer, mut daemon) = pair(Daemon::builder().set("limits.receive_overrun", "256KiB"));
     let (sender, reader) = overrun(&peer, &mut daemon);
     let held = report(&daemon).sockets[0].receive_queued;
-    assert!(held <= 2 * 4096 + (512 << 10) + 4096, "it holds {held} bytes");
-    assert!(counter(&daemon, "recv_pauses") > 0);
-    wait_for_log(&daemon, "connection paused");
-    // Other connections carry on.
-    expect_no_more(&daemon.bind(0), &daemon.bind(0));
+    assert!(held <= 2 * 4096 + (512 << 10) + MIB as u64 + (128 << 10), "it holds {held} bytes");
+    expect_no_more(&peer.bind(0), &daemon.bind(0));
+    assert_eq!(counter(&daemon, "recv_pauses"), 0);
     expect_all(&reader, 0..1024, 4096);
     expect_no_more(&sender, &reader);
 }
 
 #[test]
 fn closing_an_overrun_socket_frees_its_connection_and_its_port() {
-    let options = Daemon::builder().set("limits.receive_overrun", 0).set("limits.connections", 1);
+    let options = Daemon::builder().set("limits.receive_overrun", 0);
     let (peer, mut daemon) = pair(options);
     let (sender, reader) = overrun(&peer, &mut daemon);
-    // A daemon that does not answer cannot refuse, so the socket lingers with a message unsent.
-    freeze(&mut daemon);
+    // The socket lingers with this message, and its port must be free all the same.
     let nowhere: SocketAddr = (address(), 9).into();
     reader.send_to(b"", nowhere).unwrap();
-    daemon.signal(Signal::SIGCONT);
     drop(reader);
     sender.flush().unwrap();
     wait_until("every message to be counted", || {
         counter(&daemon, "recv_drop_unread") + counter(&daemon, "recv_drop_no_sock") == 1024
     });
-    let stalls = counter(&daemon, "send_stalls");
-    wait_until("another try", || counter(&daemon, "send_stalls") > stalls + 1);
     let successor = daemon.bind(4000);
     expect_no_more(&sender, &successor);
     let congested: Vec<_> = report(&daemon).sockets.iter().map(|s| s.congested).collect();

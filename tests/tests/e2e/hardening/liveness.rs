@@ -94,11 +94,11 @@ fn a_slow_reader_of_large_messages_is_no_timeout() {
     let (sender, reader) = (a.bind(0), b.bind(0));
     sender.set_send_buffer_size(16 * MIB).unwrap();
     let to = name(&reader);
-    // All of it is on its way before the port congests, so that TCP's window closes too.
+    // All of it is accepted before the port congests.
     freeze(&mut b);
     send_all(&sender, to, 0..15, MIB);
     b.signal(Signal::SIGCONT);
-    wait_until("the pause", || counter(&b, "recv_pauses") > 0);
+    wait_until("the port to be full", || counter(&b, "recv_grant_waits") > 0);
     thread::scope(|scope| {
         scope.spawn(|| send_all(&sender, to, 15..20, MIB));
         sleep(Duration::from_secs(4));
