@@ -9,6 +9,8 @@ use crate::{DropReason, Time};
 
 /// How old the round trip to another rdsd may get, in heartbeat intervals.
 const INTERVALS_PER_TIMING: u32 = 4;
+/// Idle links send their heartbeats at this many moments in each interval, and so share wake-ups.
+const IDLE_STEPS: u32 = 5;
 /// The longest that a peer can make an idle connection's heartbeat interval.
 const MAX_IDLE_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -37,11 +39,11 @@ impl Idleness {
         std::mem::take(&mut self.stretched)
     }
 
-    /// The interval to use. `settled` says that no answer is awaited.
-    fn stretch(&mut self, ordinary: Duration, settled: bool, now: Time) -> Duration {
+    /// The interval to use, if the link is idle. `settled` says that no answer is awaited.
+    fn stretch(&mut self, ordinary: Duration, settled: bool, now: Time) -> Option<Duration> {
         let idle = self.own.filter(|_| settled && now - self.busy_at >= ordinary);
-        let interval = idle.map_or(ordinary, |own| own.max(self.peers).max(ordinary));
-        self.stretched = interval > ordinary;
+        let interval = idle.map(|own| own.max(self.peers).max(ordinary));
+        self.stretched = interval > Some(ordinary);
         interval
     }
 
@@ -138,8 +140,9 @@ impl Connection {
         }
         let (grace, settled) =
             (timeout.saturating_sub(interval), self.acknowledged + 1 >= self.transmitted);
-        let interval =
+        let idle =
             session.idleness.stretch(interval, settled && session.silence_pinged_at.is_none(), now);
+        let (step, interval) = (interval / IDLE_STEPS, idle.unwrap_or(interval));
         let silence = now - session.last_received;
         // Counted from the ping, so that the peer has time to answer one that was sent late.
         let give_up_at = session.silence_pinged_at.map(|pinged| pinged + grace);
@@ -170,6 +173,10 @@ impl Connection {
         let mut next = after(session.last_received);
         if acks {
             next = next.min(after(session.last_sent));
+        }
+        if idle.is_some() {
+            next =
+                Time::from_nanos(next.as_nanos().next_multiple_of(step.as_nanos().max(1) as u64));
         }
         if let Some(pinged) = session.silence_pinged_at.filter(|_| session.answers_heartbeats) {
             next = next.min((pinged + grace).max(session.last_received + timeout));

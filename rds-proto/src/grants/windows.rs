@@ -45,17 +45,36 @@ impl Window {
 
 /// A port that is not listed has the standing grant.
 #[derive(Debug, Default)]
-pub(crate) struct Windows(FxHashMap<u16, Window>);
+pub(crate) struct Windows {
+    /// The port that was used last. Most connections have only one, and keeping it out of the map
+    /// saves a daemon with many connections two cache misses for each.
+    latest: Option<(u16, Window)>,
+    others: FxHashMap<u16, Window>,
+}
 
 impl Windows {
     #[inline]
     fn at(&mut self, port: u16) -> &mut Window {
-        self.0.entry(port).or_insert(Window::with(STANDING))
+        if let Some((other, window)) = self.latest.take_if(|(latest, _)| *latest != port) {
+            self.others.insert(other, window);
+        }
+        let listed = || (port, self.others.remove(&port).unwrap_or(Window::with(STANDING)));
+        &mut self.latest.get_or_insert_with(listed).1
+    }
+
+    fn listed(&mut self, port: u16) -> Option<&mut Window> {
+        match &mut self.latest {
+            Some((latest, window)) if *latest == port => Some(window),
+            _ => self.others.get_mut(&port),
+        }
     }
 
     #[inline]
     pub(crate) fn room(&self, port: u16) -> usize {
-        self.0.get(&port).map_or(STANDING, |window| window.room)
+        match &self.latest {
+            Some((latest, window)) if *latest == port => window.room,
+            _ => self.others.get(&port).map_or(STANDING, |window| window.room),
+        }
     }
 
     /// Takes room for messages up to the sequence `last`. If it `may_ask`, it does so in good time.
@@ -75,7 +94,7 @@ impl Windows {
 
     /// Takes back the room of messages that will not be written after all.
     pub(crate) fn refund(&mut self, port: u16, bytes: usize) {
-        self.0.entry(port).and_modify(|window| window.room += bytes);
+        self.listed(port).into_iter().for_each(|window| window.room += bytes);
     }
 
     /// Asks for whatever is missing for messages of this many bytes.
@@ -87,7 +106,7 @@ impl Windows {
 
     /// Returns whether it had been asked for.
     pub(crate) fn take_grant(&mut self, port: u16, bytes: u32) -> bool {
-        let Some(window) = self.0.get_mut(&port).filter(|window| window.asking) else {
+        let Some(window) = self.listed(port).filter(|window| window.asking) else {
             return false;
         };
         window.room = window.room.saturating_add(bytes as usize);
@@ -103,7 +122,9 @@ impl Windows {
     /// The link is gone. What was spent of the standing grant stays spent, or each new link would
     /// add as much again to a port that nobody reads.
     pub(crate) fn void(&mut self) {
-        for window in self.0.values_mut() {
+        for window in
+            self.others.values_mut().chain(self.latest.iter_mut().map(|(_, window)| window))
+        {
             window.asking = false;
             window.give_up();
         }
@@ -117,7 +138,7 @@ impl Windows {
         is_full: impl Fn(u16) -> bool,
         mut send: impl FnMut(Frame),
     ) {
-        self.0.retain(|&port, window| {
+        let mut keep = |port: u16, window: &mut Window| {
             let spent = std::mem::take(&mut window.spent);
             // A release must not overtake the messages that the room was set aside for.
             if window.granted && spent <= window.room / 4 && window.last <= written {
@@ -125,7 +146,9 @@ impl Windows {
                 window.give_up();
             }
             spent > 0 || window.granted || window.asking || is_full(port)
-        });
-        self.0.shrink_to(2 * self.0.len());
+        };
+        self.latest.take_if(|(port, window)| !keep(*port, window));
+        self.others.retain(|&port, window| keep(port, window));
+        self.others.shrink_to(2 * self.others.len());
     }
 }

@@ -161,7 +161,7 @@ impl Backlogs {
 
     #[inline]
     pub(crate) fn has_due(&self) -> bool {
-        !self.due.is_empty()
+        !self.is_empty() && !self.due.is_empty()
     }
 
     pub(crate) fn take_due(&mut self) -> BTreeSet<u16> {
@@ -170,7 +170,7 @@ impl Backlogs {
 
     #[inline]
     pub(super) fn has_staged(&self) -> bool {
-        !self.staged.is_empty()
+        !self.is_empty() && !self.staged.is_empty()
     }
 
     pub(super) fn for_staged(&mut self, mut action: impl FnMut(&mut Log)) {

@@ -230,7 +230,7 @@ impl Conn {
     #[inline]
     pub(super) fn deadline(&self) -> Option<Time> {
         let timers = self.protocol.deadline();
-        if self.expiry.due.is_none() && self.pause.is_none() {
+        if self.expiry.earliest.is_none() && self.pause.is_none() {
             return timers;
         }
         [timers, self.expiry.due, self.pause.as_ref().and_then(|pause| pause.due)]

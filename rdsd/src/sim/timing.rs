@@ -36,7 +36,8 @@ fn a_silent_peer_is_named_and_traffic_resumes_when_it_returns() {
         };
         faults.iter().for_each(|fault| fault.inflict(&mut world, lasting));
         (0..rng.u32(..100)).for_each(|_| world.send(near, far, 1000));
-        let rounding = 3 * Duration::from_nanos(TIMER_GRANULARITY);
+        // An idle link's heartbeat waits for the next fifth of a second.
+        let rounding = 3 * Duration::from_nanos(TIMER_GRANULARITY) + SECOND / 5;
         world.run_for(Config::default().heartbeat.timeout + rounding);
         assert_eq!(world.drops(host), [(DropReason::HbTimeout, 1)]);
 
