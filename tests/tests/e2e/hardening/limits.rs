@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 
 use rds_client::control::{Frame, Reply};
 use rds_tests::peer::Peer;
-use rds_tests::{Daemon, Signal, address, wait_for, wait_until};
+use rds_tests::{Daemon, address, wait_for, wait_until};
 
 use super::support::*;
 
