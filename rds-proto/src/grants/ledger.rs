@@ -74,7 +74,12 @@ impl<K: Copy + Ord> Ledger<K> {
     pub fn next_grant(&mut self, Level { unread, cap }: Level) -> Option<(K, u32)> {
         let taken = unread + self.reserved;
         self.queue.front().filter(|(_, ask)| ask.need == 0 || taken < cap)?;
-        let (who, ask) = self.queue.pop_front()?;
+        // A sender that asks and never sends must not be able to take the whole port.
+        let most = (cap / 2).max(MAX_NEED + STANDING);
+        let may_have = |(who, ask): &(K, Ask)| {
+            ask.need == 0 || self.accounts.get(who).is_none_or(|account| account.promised < most)
+        };
+        let (who, ask) = self.queue.remove(self.queue.iter().position(may_have)?)?;
         let (need, others) = (ask.need as usize, self.accounts.len().max(2));
         let account = self.accounts.get_mut(&who)?;
         account.waiting = false;

@@ -113,6 +113,24 @@ fn those_that_wait_are_served_in_turn_and_a_wish_is_answered_at_once() {
 }
 
 #[test]
+fn a_sender_that_never_uses_its_grants_leaves_room_for_the_others() {
+    let (mut ledger, level) = (Ledger::default(), Level { unread: 0, cap: 32 << 20 });
+    let ask = Ask { need: MAX_NEED as u32, wish: 0 };
+    let granted = (0..100).filter_map(|_| {
+        ledger.ask("hoarder", ask);
+        ledger.next_grant(level)
+    });
+    assert_eq!(granted.count(), 16);
+    ledger.ask("other", ask);
+    assert_eq!(
+        [ledger.next_grant(level), ledger.next_grant(level)],
+        [Some(("other", ask.need)), None]
+    );
+    ledger.arrived("hoarder", MAX_NEED);
+    assert_eq!(ledger.next_grant(level), Some(("hoarder", ask.need)));
+}
+
+#[test]
 fn a_new_link_or_a_review_never_adds_room_at_a_full_port() {
     let mut windows = Windows::default();
     assert_eq!(windows.spend(PORT, STANDING - 1, 2, false), None);
