@@ -96,18 +96,22 @@ mod tests {
 
     #[test]
     fn a_same_host_log_that_has_delivered_more_than_it_has_sent_is_set_aside() {
+        // Offsets in a log's file.
+        const LOCAL_ADDRESS: u64 = 16;
+        const REMOTE_ADDRESS: u64 = 32;
         const NEXT_EXPECTED: u64 = 96;
         let (rig, address) = (Rig::new(), Some((LOCAL[0].0, PORTS[0]).into()));
         let application = rig.engine.with(|engine| Application::open(engine, 1, address)).unwrap();
-        rig.engine
-            .with(|engine| engine.set_buffers(application.number, Some(1 << 20), None))
-            .unwrap();
-        // More than its receive ring takes, so that some stay in the log.
-        (0..8).for_each(|_| assert!(application.send(address, &[0; 65_536])));
+        // A same-host log is emptied at once, so the damage makes one of a silent peer's.
+        rig.network.borrow_mut().answer = None;
+        assert!(application.send(Some((REMOTE[0], PORTS[0]).into()), b"waits"));
         let rig = rig.replace(|folder| {
             for path in folder.read_dir().unwrap().map(|entry| entry.unwrap().path()) {
                 if path.extension().is_some_and(|kind| kind == "log") {
-                    let log = File::options().write(true).open(path).unwrap();
+                    let log = File::options().read(true).write(true).open(path).unwrap();
+                    let mut local = [0; 16];
+                    log.read_exact_at(&mut local, LOCAL_ADDRESS).unwrap();
+                    log.write_all_at(&local, REMOTE_ADDRESS).unwrap();
                     log.write_all_at(&1000_u64.to_ne_bytes(), NEXT_EXPECTED).unwrap();
                 }
             }
