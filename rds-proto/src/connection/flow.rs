@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 
-use super::{Connection, Peer};
+use super::{Connection, Peer, State};
 use crate::TransportKind;
 use crate::grants::{Event, Frame, Windows};
 use crate::wire::PING_PORT;
@@ -81,6 +81,11 @@ impl Connection {
         }
     }
 
+    /// Whether it takes grants, and has no request for this port unanswered.
+    pub fn may_ask_for_room(&self, port: u16) -> bool {
+        self.has_grants() && !self.flow.windows.is_asking(port)
+    }
+
     /// Frames of this many bytes wait for a port. [`Event::Granted`] or [`Event::Renewed`] follows.
     pub fn ask_for_room(&mut self, port: u16, bytes: usize) {
         if self.has_grants() {
@@ -96,6 +101,10 @@ impl Connection {
     /// Gives back the room that was hardly used since the last call, a few seconds ago. Every
     /// message up to the sequence `written` has been written or discarded.
     pub fn review_room(&mut self, written: u64, is_congested: impl Fn(u16) -> bool) {
+        // While it is down, nothing says that the port has been read.
+        if self.state() != State::Up {
+            return;
+        }
         let Flow { windows, unsent, .. } = &mut self.flow;
         windows.review(written, is_congested, |frame| unsent.push_back(frame));
     }

@@ -70,11 +70,20 @@ impl Windows {
     }
 
     #[inline]
-    pub(crate) fn room(&self, port: u16) -> usize {
+    fn get(&self, port: u16) -> Option<&Window> {
         match &self.latest {
-            Some((latest, window)) if *latest == port => window.room,
-            _ => self.others.get(&port).map_or(STANDING, |window| window.room),
+            Some((latest, window)) if *latest == port => Some(window),
+            _ => self.others.get(&port),
         }
+    }
+
+    #[inline]
+    pub(crate) fn room(&self, port: u16) -> usize {
+        self.get(port).map_or(STANDING, |window| window.room)
+    }
+
+    pub(crate) fn is_asking(&self, port: u16) -> bool {
+        self.get(port).is_some_and(|window| window.asking)
     }
 
     /// Takes room for messages up to the sequence `last`. If it `may_ask`, it does so in good time.

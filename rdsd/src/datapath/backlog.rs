@@ -26,6 +26,7 @@ pub(crate) fn promote(peers: &mut Peers, txn: &mut Txn, cx: &Context, id: ConnId
     match stuck {
         Stuck::Empty => {}
         Stuck::LogFull => peers.stalled.add(id, cx.now),
+        Stuck::NoGrant if !peers[id].protocol().may_ask_for_room(port) => {}
         Stuck::NoGrant => {
             // Whole segments, so that all of the grant can be used.
             let live = peers[id].backlog(port).filter(|(_, segment)| segment.origin().is_some());

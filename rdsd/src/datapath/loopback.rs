@@ -18,8 +18,11 @@ const BUDGET: usize = 512 << 10;
 /// Stages the delivery of some of the log, and leaves the connection pending if there is more.
 pub(crate) fn deliver_log(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: ConnId) {
     let Tables { sockets, peers, links } = tables;
-    if peers.paused.ids.contains(id) || peers[id].log().queued() == 0 {
+    if peers.paused.ids.contains(id) {
         return;
+    }
+    if peers[id].log().queued() == 0 {
+        return pause::end(sockets, &mut peers[id]);
     }
     let conn = peers.edit(id, txn);
     match deliver_segments(sockets, links, txn, cx, id, conn) {

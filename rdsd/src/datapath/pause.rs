@@ -8,7 +8,6 @@
 
 use std::time::Duration;
 
-use rds_proto::wire::HEADER_LEN;
 use rds_proto::{ConnKey, Time};
 
 use super::{Context, Tables, release};
@@ -41,8 +40,7 @@ pub(crate) fn begin(
     // A retry that got nowhere is still the same pause.
     if let Some(pause) = conn.pause.as_mut().filter(|pause| pause.received == received) {
         if pause.lifted_map.is_none() && !same_host && sockets.maps.ports(key.remote) > 0 {
-            sockets.maps.encode(key.remote, pause.lifted_map.insert(Vec::new()));
-            sockets.maps.replace(key.remote, &[], |_, _| ());
+            pause.lifted_map = Some(sockets.maps.lift(key.remote));
         }
         return;
     }
@@ -79,7 +77,7 @@ pub(crate) fn resume_all(peers: &mut Peers, links: &mut Links, now: Time) {
 #[inline]
 pub(crate) fn end(sockets: &mut Sockets, conn: &mut Conn) {
     if let Some(map) = conn.pause.take().and_then(|pause| pause.lifted_map) {
-        sockets.maps.replace(conn.key().remote, &map[HEADER_LEN..], |_, _| ());
+        sockets.maps.replace(conn.key().remote, &map, |_, _| ());
     }
 }
 

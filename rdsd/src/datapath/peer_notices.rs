@@ -28,7 +28,8 @@ pub(crate) fn review(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: C
     let (kind, mut all_told) = (if down { Incoming::PEER_DOWN } else { Incoming::PEER_UP }, true);
     for socket in mistaken.map(|(socket, _)| socket).collect::<Vec<_>>() {
         if txn.is_full() {
-            return Staging::JournalFull;
+            // Starting again would try the same full sockets for ever. The next sweep goes on.
+            return if all_told { Staging::JournalFull } else { Staging::Done };
         }
         // For the next daemon, which then owes the notice that the peer is back.
         lanes().for_each(|lane| lane.log().set_note(Note::ReportedDown, true));

@@ -188,9 +188,11 @@ fn dispatch(
 fn take_map(tables: &mut Tables, cx: &Context, id: ConnId, map: &[u8]) {
     let Tables { sockets, peers, .. } = tables;
     let key = peers[id].key();
-    backpressure::take_map(sockets, cx, key.remote, map);
-    peers[id].pause.iter_mut().for_each(|pause| pause.lifted_map = None);
-    peers.review_backlogs_of_lanes(key);
+    // Over TCP only lane 0 carries maps, or an old one could overtake a newer one.
+    if !peers[id].protocol().is_tcp_lane() {
+        backpressure::take_map(sockets, cx, key.remote, map);
+        peers.note_map(key);
+    }
 }
 
 /// Delivers a message or a notice. `false` if it must wait for room.

@@ -15,7 +15,7 @@ use rustc_hash::FxHashSet;
 
 use super::{actions, teardown};
 use crate::datapath::{Context, Tables, backpressure, commit};
-use crate::peers::{Conn, Peers};
+use crate::peers::Conn;
 use crate::state::Txn;
 use crate::table::ConnId;
 
@@ -58,9 +58,9 @@ impl IdleConnections {
         }
         attempt_in_turn(tables, txn, cx, dormant);
         for id in down {
-            let is_over =
-                |conn: &Conn| conn.expires.is_some_and(|at| at <= cx.now) && !conn.has_messages();
-            if tables.peers.contains(id) && is_over(&tables.peers[id]) {
+            let peers = &tables.peers;
+            let is_over = || peers[id].expires.is_some_and(|at| at <= cx.now);
+            if peers.contains(id) && is_over() && !peers.is_needed(id) {
                 teardown::forget(
                     tables,
                     txn,
@@ -114,29 +114,23 @@ fn rest_if_idle(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: ConnId
     if !protocol.is_wanted()
         || protocol.is_dormant()
         || cx.now - since < KEEP_DIALLING
-        || is_needed(peers, id)
+        || peers.is_needed(id)
     {
         return false;
     }
     let (remote, carried_maps) = (protocol.key().remote, !protocol.is_tcp_lane());
     tables.peers.edit(id, txn).protocol.let_rest();
     // A sender that waits for one of the peer's ports may go on. Its message wakes the connection.
-    if carried_maps && tables.sockets.maps.ports(remote) > 0 {
+    let brings_maps =
+        |conn: &Conn| conn.key().remote == remote && conn.protocol().primary().is_some();
+    if carried_maps
+        && tables.sockets.maps.ports(remote) > 0
+        && !tables.peers.iter().any(|(_, conn)| brings_maps(conn))
+    {
         backpressure::take_map(&mut tables.sockets, cx, remote, &[]);
     }
     commit(tables, txn, cx);
     true
-}
-
-/// Whether it has messages, or is lane 0 for a lane over TCP that has some or is up.
-fn is_needed(peers: &Peers, id: ConnId) -> bool {
-    let key = peers[id].key();
-    let needs_base = |lane: &Conn| {
-        lane.protocol().is_tcp_lane()
-            && (lane.has_messages() || lane.protocol().primary().is_some())
-    };
-    peers[id].has_messages()
-        || key.tos == 0 && peers.lanes(key).any(|lane| needs_base(&peers[lane]))
 }
 
 /// Sets the time to forget each dormant connection whose peer no open socket has sent to or watches.

@@ -10,7 +10,6 @@ use rds_proto::{ConnKey, DropReason, Time, TransportKind};
 
 use super::{connections, drops, teardown};
 use crate::datapath::{Context, Tables, commit};
-use crate::peers::Conn;
 use crate::state::{Log, Txn};
 use crate::table::{ConnId, SocketId};
 
@@ -133,7 +132,7 @@ fn find_or_make(
     }
     let limit = cx.config.limits.connections as usize;
     if tables.peers.len() >= limit {
-        let unneeded = tables.peers.iter().find(|(_, conn)| is_unneeded(conn, cx.now));
+        let unneeded = tables.peers.iter().find(|&(id, _)| is_unneeded(tables, id, cx.now));
         if let Some((id, _)) = unneeded {
             let failure = DropReason::ConnDestroy.with("limits.connections was reached");
             teardown::forget(tables, txn, cx, id, &failure);
@@ -159,8 +158,11 @@ fn find_or_make(
 }
 
 /// Whether nobody would miss a connection that is removed to make room for another.
-fn is_unneeded(conn: &Conn, now: Time) -> bool {
+fn is_unneeded(tables: &Tables, id: ConnId, now: Time) -> bool {
+    let conn = &tables.peers[id];
     let down_since = conn.protocol().history().down_since();
     let abandoned = down_since.is_some_and(|since| now - since > ABANDONED);
-    !conn.has_messages() && (abandoned || conn.is_same_host() || conn.expires.is_some())
+    (abandoned || conn.is_same_host() || conn.expires.is_some())
+        && !tables.peers.is_needed(id)
+        && !tables.sockets.watchers.any(conn.key())
 }

@@ -57,7 +57,8 @@ impl Sweep {
         self.next_probe = first + PROBES;
         // Other sockets, which have done nothing since they were last trimmed, are left untouched.
         let chosen = tables.sockets.iter().enumerate().filter(|(place, (_, socket))| {
-            (place + count - first) % count < PROBES || socket.congested || socket.needs_sweep
+            let holds_back = socket.congested || socket.awaited;
+            (place + count - first) % count < PROBES || holds_back || socket.needs_sweep
         });
         self.chosen.extend(chosen.map(|(_, (id, _))| id));
         for id in self.chosen.drain(..) {
@@ -118,7 +119,8 @@ fn trim_socket(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: SocketI
     sockets.repair_token(&committed, id);
     // A sender may have found no page to grow its ring by, which nothing else would announce.
     sockets.wake_senders(&committed, id, cx.now);
-    if cx.heuristics.grace.is_running(id) {
+    // Nor would anything announce that its user is within the memory limit again.
+    if cx.heuristics.grace.is_running(id) || sockets[id].awaited {
         backpressure::review_port(&committed, tables, cx, id);
     }
     // A client may have died between publishing a message and ringing.

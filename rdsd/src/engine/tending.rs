@@ -20,9 +20,7 @@ pub(super) fn tend(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: Con
         serve_backlogs(tables, txn, cx, id);
     }
     if tables.peers[id].expiry.earliest.is_some() {
-        commit(tables, txn, cx);
-        let expired = expiry::find(&mut tables.peers[id], cx);
-        discard::places(tables, txn, cx, id, Why::Expired, expired);
+        discard_expired(tables, txn, cx, id);
     }
     if tables.peers[id].pause.is_some() {
         commit(tables, txn, cx);
@@ -35,6 +33,21 @@ pub(super) fn tend(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: Con
     }
     lanes::tend(tables, txn, cx, id);
     actions::run(tables, txn, cx, id);
+}
+
+/// Freeing segments brings others within reach of the next write, so this goes on until none of
+/// those has expired.
+fn discard_expired(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: ConnId) {
+    loop {
+        commit(tables, txn, cx);
+        discard::free_finished(tables, txn, cx, id);
+        commit(tables, txn, cx);
+        let expired = expiry::find(&mut tables.peers[id], cx);
+        if expired.is_empty() {
+            return;
+        }
+        discard::places(tables, txn, cx, id, Why::Expired, expired);
+    }
 }
 
 fn serve_backlogs(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: ConnId) {

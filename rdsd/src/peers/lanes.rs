@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use rds_proto::{ConnKey, DropReason, Time};
 
-use super::Peers;
+use super::{Conn, Peers};
 use crate::state::Txn;
 use crate::table::ConnId;
 
@@ -18,9 +18,22 @@ impl Peers {
         self.by_key.range(all_lanes(key)).map(|(_, &id)| id)
     }
 
-    /// The peer's congestion map has changed.
-    pub(crate) fn review_backlogs_of_lanes(&mut self, key: ConnKey) {
+    /// Whether it has messages, or is lane 0 for a lane over TCP that has some or is up.
+    pub(crate) fn is_needed(&self, id: ConnId) -> bool {
+        let key = self[id].key();
+        let needs_base = |lane: &Conn| {
+            lane.protocol().is_tcp_lane()
+                && (lane.has_messages() || lane.protocol().primary().is_some())
+        };
+        self[id].has_messages()
+            || key.tos == 0 && self.lanes(key).any(|lane| needs_base(&self[lane]))
+    }
+
+    /// The peer has sent a congestion map. It outdates any that a pause has set aside, and may
+    /// concern any backlog.
+    pub(crate) fn note_map(&mut self, key: ConnKey) {
         for (_, &id) in self.by_key.range(all_lanes(key)) {
+            self.rows[id].pause.iter_mut().for_each(|pause| pause.lifted_map = None);
             if self.rows[id].review_backlogs() {
                 self.pending.add(id);
             }

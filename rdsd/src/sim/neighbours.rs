@@ -120,3 +120,34 @@ fn an_unused_connection_stops_dialling_is_forgotten_and_still_knows_a_repeat() {
         tally
     });
 }
+
+#[test]
+fn lane_0_does_not_give_way_while_another_lane_has_messages() {
+    explore(&[], |mut rng| {
+        let stack = |host| {
+            let mut config = config(host, Tcp);
+            config.limits.connections = if host == 0 { 2 } else { config.limits.connections };
+            rdsd(config)
+        };
+        let mut apps: Vec<_> =
+            (0..3).map(|host| App::new(socket(host, 0), Role::Threads)).collect();
+        apps[0].tos = 1;
+        let mut world =
+            World::new(plain_wiring(Tcp), (0..3).map(stack).collect(), apps, rng.fork());
+        world.send(socket(0, 0), socket(1, 0), SHORTEST);
+        world.settle(SECOND);
+        Fault::Stop(1).inflict(&mut world, 80 * SECOND);
+        world.run_for(SECOND);
+        world.send(socket(0, 0), socket(1, 0), SHORTEST);
+        world.run_for(70 * SECOND);
+
+        world.send(socket(2, 0), socket(0, 0), SHORTEST);
+        world.run_for(3 * SECOND);
+        let counters = world.report(0).expect("it runs").counters.clone();
+        assert!(counters["conn_forgotten"] == 0 && counters["conn_refused"] > 0, "{counters:?}");
+        world.call(0, |engine| engine.reconfigure(config(0, Tcp)).expect("the limit can rise"));
+        world.settle(30 * SECOND);
+        // `finish` would take the refusals for a fault.
+        world.audit.tally.clone()
+    });
+}

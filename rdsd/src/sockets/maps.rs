@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use rds_ipc::shm::{CongestionTable, Routes};
 use rds_proto::congestion::{self, WORDS};
+use rds_proto::wire::HEADER_LEN;
 
 use crate::state::{FileId, Folder, Kind, StateFile};
 
@@ -83,6 +84,24 @@ impl CongestionMaps {
             words[index] |= bit;
         }
         self.store(address, 0, words.iter().copied(), changed);
+    }
+
+    /// Clears a peer's map, and returns what the peer had said, for [`Self::replace`].
+    pub(crate) fn lift(&mut self, address: IpAddr) -> Vec<u8> {
+        let mut words: Vec<_> =
+            self.map(address).into_iter().flatten().map(|word| word.load(Relaxed)).collect();
+        for (&(_, port), pin) in self.pins.range((address, 0)..=(address, u16::MAX)) {
+            let (index, bit) = congestion::locate(port);
+            words
+                .get_mut(index)
+                .filter(|_| !pin.congested)
+                .into_iter()
+                .for_each(|word| *word &= !bit);
+        }
+        self.replace(address, &[], |_, _| ());
+        let mut frame = Vec::new();
+        congestion::encode(words.into_iter(), &mut frame);
+        frame.split_off(HEADER_LEN)
     }
 
     pub(crate) fn is_congested(&self, address: IpAddr, port: u16) -> bool {
@@ -189,5 +208,24 @@ impl CongestionMaps {
             bits.for_each(|bit| self.cleared_at[bit] = count);
             self.unannounced |= cleared;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lifted_map_holds_what_the_peer_said_and_no_pin() {
+        let home = tempfile::tempdir().unwrap();
+        let folder = Folder::take(&home.path().join("s")).unwrap();
+        let (mut maps, peer) = (CongestionMaps::create(&folder).unwrap(), [10, 0, 0, 1].into());
+        maps.set(peer, 4000, true);
+        maps.pin(peer, 4001);
+        let said = maps.lift(peer);
+        assert_eq!([4000, 4001].map(|port| maps.is_congested(peer, port)), [false, true]);
+        assert!(maps.unpin(peer, 4001));
+        maps.replace(peer, &said, |_, _| ());
+        assert_eq!([4000, 4001].map(|port| maps.is_congested(peer, port)), [true, false]);
     }
 }
