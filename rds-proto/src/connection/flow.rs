@@ -14,6 +14,7 @@ const MAX_UNSENT: usize = 3 << 16;
 #[derive(Debug, Default)]
 pub(super) struct Flow {
     windows: Windows,
+    /// Grants are at the front.
     pub(super) unsent: VecDeque<Frame>,
     events: VecDeque<Event>,
 }
@@ -27,6 +28,13 @@ impl Flow {
             }
             Frame::Release(port) => Some(Event::Released(port)),
         });
+    }
+
+    /// The next frame to write. Messages from an earlier link are covered by no grant on this one,
+    /// so a request waits until they are `resent`. The peer then counts them before it answers.
+    pub(super) fn next_frame(&mut self, resent: bool) -> Option<Frame> {
+        self.unsent.front().filter(|frame| resent || matches!(frame, Frame::Grant(..)))?;
+        self.unsent.pop_front()
     }
 
     pub(super) fn link_up(&mut self) {
@@ -114,7 +122,7 @@ impl Connection {
         // An event that is still to come will void the request, which an earlier link brought.
         let outdated = self.flow.events.front() == Some(&Event::Void);
         if self.has_grants() && !outdated && self.flow.unsent.len() < MAX_UNSENT {
-            self.flow.unsent.push_back(Frame::Grant(port, bytes));
+            self.flow.unsent.push_front(Frame::Grant(port, bytes));
         }
     }
 

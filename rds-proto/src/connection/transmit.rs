@@ -122,11 +122,15 @@ impl Connection {
             return None;
         }
         let (session, mut header) = (self.session.as_mut()?, Header::new(0, 0, 0));
-        if let Some(frame) = self.flow.unsent.pop_front() {
+        if let Some(frame) =
+            self.flow.next_frame(idle || session.written + 1 >= session.stale_below)
+        {
             frame.write(&mut header);
         } else if self.durable.peer == Peer::Rdsd {
             if session.owe_ping || session.owe_pong {
                 session.idleness.write(&mut header, self.settings.heartbeat_interval);
+            } else if !session.owe_ack {
+                return None;
             }
             if std::mem::take(&mut session.owe_ping) {
                 header.flags |= flag::HEARTBEAT_PING;

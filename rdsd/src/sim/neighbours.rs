@@ -10,7 +10,7 @@ use super::faults::Fault;
 use super::linux::Linux;
 use super::setup::{config, plain_wiring, plain_world, rdsd, socket};
 use super::world::{Stack, World};
-use super::{MILLISECOND, SECOND, between, explore, span};
+use super::{MICROSECOND, MILLISECOND, SECOND, between, explore, span};
 
 fn received(world: &World) -> u64 {
     world.audit.tally.get("received").copied().unwrap_or(0)
@@ -36,6 +36,11 @@ fn a_stopped_reader_holds_up_no_other_port_and_stays_within_its_bound() {
         for &source in &sources {
             world.send(source, stopped, len);
             world.flush_plan(source);
+        }
+        // Links that drop while the port fills must not each add a grant to it.
+        for _ in 0..rng.u32(..4) {
+            world.run_for(span(&mut rng, 100 * MICROSECOND, MILLISECOND));
+            Fault::Reset(0, 1).inflict(&mut world, MICROSECOND);
         }
         for _ in 0..rng.u32(..8) {
             world.run_for(span(&mut rng, MILLISECOND, 3 * SECOND));
