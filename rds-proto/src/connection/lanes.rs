@@ -105,6 +105,10 @@ mod tests {
     const SECOND: Duration = Duration::from_secs(1);
 
     fn dialling(tos: u8) -> Connection {
+        dialling_over(TransportKind::Ib, tos)
+    }
+
+    fn dialling_over(transport: TransportKind, tos: u8) -> Connection {
         let key = ConnKey { local: [10, 0, 0, 1].into(), remote: [10, 0, 0, 2].into(), tos };
         let settings = Settings {
             heartbeat_interval: SECOND,
@@ -113,7 +117,8 @@ mod tests {
             max_delay: SECOND,
             attempt_timeout: 3 * SECOND,
         };
-        let mut lane = Connection::new(key, TransportKind::Ib, settings, Durable::new(1), 1);
+        let mut lane = Connection::new(key, transport, settings, Durable::new(1), 1);
+        lane.set_base_lane_ready(true, START);
         lane.want(START);
         assert_eq!(lane.poll_action(), Some(Action::Dial));
         lane.handle_dialled(Ok(LinkId(1)), START);
@@ -134,6 +139,20 @@ mod tests {
         lane.handle_base_lane_drop(DropReason::HbTimeout, START);
         assert!(lane.poll_control(true, || 2, START).unwrap().has(flag::HEARTBEAT_PING));
         assert_eq!(lane.state(), State::Up);
+    }
+
+    #[test]
+    fn a_tcp_link_that_lost_the_race_does_not_replace_the_winner() {
+        let mut lane = dialling_over(TransportKind::Tcp, 4);
+        lane.come_up(LinkId(1), 1, START);
+        while lane.poll_control(true, || 2, START).is_some() || lane.poll_action().is_some() {}
+        lane.handle_incoming(LinkId(2), START);
+        assert_eq!(lane.poll_action(), Some(Action::Close(LinkId(2))));
+        assert_eq!(lane.primary(), Some(LinkId(1)));
+        assert!(lane.owes_control());
+
+        lane.handle_incoming(LinkId(3), START + 2 * SECOND);
+        assert_eq!(lane.primary(), None);
     }
 
     #[test]

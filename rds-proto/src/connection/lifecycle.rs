@@ -174,10 +174,13 @@ impl Connection {
     fn handle_request(&mut self, id: LinkId, now: Time) {
         let current = self.links.first().copied();
         let ours_wins = |ours: Link| {
-            let racing = ours.dialled && ours.role != Role::Primary;
+            // Over TCP, the greeting on the link that lost can arrive after the winner is up.
+            let racing = ours.dialled && (ours.role != Role::Primary || self.is_tcp_lane());
             racing && self.key.is_lower() && now - ours.since < STALE_ATTEMPT
         };
         if self.stopped || current.is_some_and(ours_wins) {
+            // Or the peer has lost that link already. Writing to it will tell.
+            self.session.iter_mut().for_each(|session| session.owe_ping = true);
             return self.actions.push_back(Action::Close(id));
         }
         if let Some(old) = current {
