@@ -98,12 +98,16 @@ fn every_pairing(node: &Node, kernel: &Remote) {
         let audits: Vec<_> = (first_port..).zip(pairings).map(start).collect();
         audits.into_iter().for_each(Audit::finish);
     }
-    let connections = node.report().connections;
+    let (connections, log) = (node.report().connections, kernel.sh("dmesg"));
     for (own, peer, rdsd_dials) in pairings {
         let it = connections.iter().find(|c| (c.local, c.remote) == (v4(own), v4(peer))).unwrap();
         let Some(LinkInfo::Rdma(link)) = &it.link else { panic!("{it:?}") };
-        let found = (&*it.peer, link.fragment_size, it.attempt_at.is_some());
-        assert_eq!(found, ("kernel", 4096, rdsd_dials), "{it:?}");
+        assert_eq!((&*it.peer, link.fragment_size), ("kernel", 4096), "{it:?}");
+        // Only the first link counts. The kernel allows its own links one retry, which busy guests
+        // can use up, and after a drop both sides dial.
+        let connected = format!("conn connected <::ffff:{},::ffff:{},0>", it.remote, it.local);
+        let first = log.lines().find(|line| line.contains(&connected)).expect(&log);
+        assert!(first.contains(if rdsd_dials { "Passive" } else { "Active" }), "{first}");
     }
     kernel.sh("echo 4000000 >/proc/sys/net/core/wmem_max");
     let largest = [(4020, true), (4021, false)].map(|(port, rdsd_sends)| {
