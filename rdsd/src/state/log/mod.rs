@@ -7,9 +7,11 @@
 
 #![allow(unsafe_code)]
 
+mod append;
 mod deprecated;
 mod fast_path;
 mod notes;
+mod page;
 mod segment;
 mod shared_pages;
 #[cfg(test)]
@@ -18,85 +20,29 @@ mod tests;
 use std::cell::Cell;
 use std::io;
 use std::rc::Rc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rds_ipc::shm::address::SharedIp;
-use rds_ipc::shm::{self, Head, Page, Preamble, QueueFile, QueuePage, Ring, RingStarts, Space};
+use rds_ipc::shm::{self, Head, QueueFile, QueuePage, Ring};
 use rds_proto::ConnKey;
-use rds_proto::connection::{Durable, Peer, Stamp};
+use rds_proto::connection::{Durable, Stamp};
 use rds_proto::cursor::{Content, SegmentView, SendLog};
 use rds_proto::wire::{HEADER_LEN, Header, flag};
 use zerocopy::{FromBytes, IntoBytes};
 
+use self::append::Open;
 pub use self::deprecated::Reader;
 pub use self::fast_path::{Added, FastPath};
 pub(crate) use self::notes::Note;
+pub use self::page::LogPage;
+use self::page::{decode, encode};
 pub(crate) use self::segment::{Advance, Terms};
-use self::segment::{CANCELLED, DEADLINE, EXPIRES, SEGMENT_HEADER, STAMPED, SegmentHeader};
+use self::segment::{CANCELLED, STAMPED, SegmentHeader};
 pub use self::segment::{Origin, Segment};
 use self::shared_pages::SharedPages;
 use super::{FileId, Folder, Kind, StateFile, Transaction, damaged};
 
 /// A segment ends before it passes this size, unless it has only one message.
 pub const MAX_SEGMENT: usize = 64 << 10;
-/// Bytes of a new segment to prefetch at once. The rest is prefetched just ahead of each message.
-const FETCHED: usize = 2048;
-
-/// The start of a log's file.
-#[derive(Debug)]
-#[repr(C)]
-pub struct LogPage {
-    preamble: Preamble,
-    local: SharedIp,
-    remote: SharedIp,
-    tos: AtomicU64,
-    /// Nonzero if a link may have some of the pages: see [`shared_pages`].
-    shared: AtomicU64,
-    head: AtomicU64,
-    tail: AtomicU64,
-    /// See [`encode`].
-    durable: [AtomicU64; 4],
-    starts: RingStarts,
-    /// Bits of [`Note`].
-    notes: AtomicU64,
-}
-
-// SAFETY: `repr(C)`, a preamble first, and only atomics; `ring` asserts the size.
-unsafe impl Page for LogPage {
-    const MAGIC: [u8; 8] = *b"rdsd-lg\0";
-    const MAPPED: usize = Self::FILE_LEN;
-}
-
-impl QueuePage for LogPage {
-    const RING_OFFSET: usize = 4096;
-    const MAX_ORDER: u8 = 15;
-
-    #[inline]
-    fn starts(&self) -> &RingStarts {
-        &self.starts
-    }
-}
-
-#[inline]
-fn encode(durable: &Durable) -> [u64; 4] {
-    let generations = u64::from(durable.generation) << 32 | u64::from(durable.peer_generation);
-    let bits = u64::from(durable.synchronised) << 8 | u64::from(durable.single_path) << 9;
-    [generations, durable.next_tx, durable.next_rx, durable.peer as u64 | bits]
-}
-
-fn decode([generations, next_tx, next_rx, bits]: [u64; 4]) -> Option<Durable> {
-    let sane = generations >> 32 != 0 && (2..1 << 63).contains(&next_tx) && bits >> 10 == 0;
-    Some(Durable {
-        generation: (generations >> 32) as u32,
-        peer_generation: generations as u32,
-        next_tx,
-        next_rx,
-        peer: Peer::from_repr(bits as u8).filter(|_| sane)?,
-        synchronised: bits >> 8 & 1 == 1,
-        single_path: bits >> 9 & 1 == 1,
-    })
-}
 
 #[inline]
 fn committed_segment(file: &StateFile<LogPage>, at: u32) -> Option<Segment<'_>> {
@@ -105,27 +51,6 @@ fn committed_segment(file: &StateFile<LogPage>, at: u32) -> Option<Segment<'_>> 
     let (header, rest) = SegmentHeader::ref_from_prefix(unsafe { record.bytes() }).ok()?;
     let (deadline, frames) = rest.split_at_checked(header.gap())?;
     Some(Segment { header, deadline, frames, next: record.next })
-}
-
-/// The segment that messages are being added to.
-#[derive(Debug)]
-struct Open {
-    /// Inside the log's own mapping, whose address never changes.
-    space: Space<'static>,
-    origin: Origin,
-    terms: Terms,
-    first: u64,
-    len: usize,
-    last_at: usize,
-    count: u32,
-    charge: u64,
-    urgent: bool,
-}
-
-/// Where the frames begin in a segment with these terms.
-#[inline]
-fn frames_at(terms: Terms) -> usize {
-    SEGMENT_HEADER + if terms.deadline.is_some() { DEADLINE } else { 0 }
 }
 
 /// A connection's file. Changes are staged here, and reach the file through [`Log::stage`].
@@ -297,149 +222,6 @@ impl Log {
         std::iter::successors(first, |(_, segment)| {
             Some((segment.next, self.segment(segment.next)?))
         })
-    }
-
-    /// Adds a message, and returns where its payload goes. `None` if there is no room.
-    ///
-    /// The header has its sequence.
-    #[inline(always)]
-    pub fn append(&mut self, origin: Origin, header: &Header) -> Option<&mut [u8]> {
-        self.append_on(origin, Terms::default(), header)
-    }
-
-    /// Like [`Log::append`], for a message with terms of its own.
-    #[inline(always)]
-    pub(crate) fn append_on(
-        &mut self,
-        origin: Origin,
-        terms: Terms,
-        header: &Header,
-    ) -> Option<&mut [u8]> {
-        let size = HEADER_LEN + header.len.get() as usize;
-        let fits = |open: &mut Open| {
-            let follows = open.first + u64::from(open.count) == header.sequence.get();
-            (open.origin, open.terms) == (origin, terms)
-                && follows
-                && open.len + size <= open.space.body().len()
-        };
-        if !self.open.as_mut().is_some_and(fits) {
-            self.begin_segment(origin, terms, header.sequence.get(), size)?;
-        }
-        let open = self.open.as_mut()?;
-        (open.last_at, open.len) = (open.len, open.len + size);
-        open.space.prefetch(open.len + 128);
-        open.count += 1;
-        open.charge += shm::charge(size - HEADER_LEN);
-        let (prefix, payload) = open.space.body()[open.last_at..open.len].split_at_mut(HEADER_LEN);
-        prefix.copy_from_slice(header.bytes());
-        Some(payload)
-    }
-
-    /// Has the segment of the message just added ask for a prompt acknowledgement.
-    #[inline]
-    pub fn mark_urgent(&mut self) {
-        self.open.iter_mut().for_each(|open| open.urgent = true);
-    }
-
-    /// Takes back the message just added, whose payload had `len` bytes.
-    #[cold]
-    pub fn retract(&mut self, len: usize) {
-        let Some(mut open) = self.open.take().filter(|open| open.count > 1) else { return };
-        (open.len, open.count, open.charge) =
-            (open.last_at, open.count - 1, open.charge - shm::charge(len));
-        let mut at = frames_at(open.terms);
-        while let Some(header) = Header::peek(&open.space.body()[at..open.len]) {
-            (open.last_at, at) = (at, at + HEADER_LEN + header.len.get() as usize);
-        }
-        self.open = Some(open);
-    }
-
-    /// Takes back every message added since the last commit.
-    #[cold]
-    pub fn take_back(&mut self) {
-        (self.open, self.head) = (None, Head(self.file.head.load(Relaxed)));
-    }
-
-    /// Begins a segment for about `len` bytes of frames, and fetches its first lines all at once.
-    #[inline]
-    pub fn prepare(&mut self, origin: Origin, first: u64, len: usize) -> Option<()> {
-        self.begin_segment(origin, Terms::default(), first, len)?;
-        let space = &self.open.as_ref()?.space;
-        (0..len.min(FETCHED)).step_by(128).for_each(|offset| space.prefetch(offset));
-        Some(())
-    }
-
-    /// Adds all the messages of another log's segment, or none if there is no room. `next` has the
-    /// sequence and the flags of the first.
-    pub(crate) fn append_copy(&mut self, segment: &Segment<'_>, mut next: Header) -> Option<()> {
-        let (origin, terms) = (segment.origin()?, segment.terms());
-        self.begin_segment(origin, terms, next.sequence.get(), segment.frames.len())?;
-        for (header, payload) in segment.messages() {
-            let header = Header {
-                sequence: next.sequence,
-                flags: next.flags,
-                ..Header::new(header.source.get(), header.destination.get(), header.len.get())
-            };
-            self.append_on(origin, terms, &header)?.copy_from_slice(payload);
-            next.sequence += 1;
-        }
-        Some(())
-    }
-
-    fn begin_segment(
-        &mut self,
-        origin: Origin,
-        terms: Terms,
-        first: u64,
-        size: usize,
-    ) -> Option<()> {
-        self.close_segment();
-        if self.shared.are_abandoned() {
-            self.move_to_new_file()?;
-        }
-        let roomy = (2 * self.last_len).min(MAX_SEGMENT).max(size);
-        let len = frames_at(terms);
-        let space = self.reserve(len + roomy).or_else(|| self.reserve(len + size))?;
-        let (count, charge, urgent) = (0, 0, false);
-        self.open =
-            Some(Open { space, origin, terms, first, len, last_at: len, count, charge, urgent });
-        Some(())
-    }
-
-    fn reserve(&self, len: usize) -> Option<Space<'static>> {
-        assert!(!(self.is_being_read() || self.shared.are_abandoned()));
-        // Space is free only once the tail has passed it in the file.
-        let tail = self.file.tail.load(Relaxed) as u32;
-        let grow = |span| self.file.grow_ring(span, self.head.queued(tail) == 0);
-        let space = self.file.ring().reserve(self.head, tail, len, grow)?;
-        // SAFETY: the space is kept only beside the mapping, and no committed segment overlaps it.
-        Some(unsafe { std::mem::transmute::<Space<'_>, Space<'static>>(space) })
-    }
-
-    /// Ends the open segment. Call it before [`Log::stage`].
-    #[inline]
-    pub(crate) fn close_segment(&mut self) {
-        let Some(mut open) = self.open.take().filter(|open| open.count > 0) else { return };
-        let Terms { deadline, advance, stamped } = open.terms;
-        let header = SegmentHeader {
-            count: open.count.into(),
-            owner: open.origin.socket.into(),
-            first: open.first.into(),
-            charge: (open.charge as u32).into(),
-            last_at: ((open.last_at - frames_at(open.terms)) as u32).into(),
-            slot: open.origin.slot.into(),
-            port: open.origin.port.into(),
-            urgent: open.urgent.into(),
-            report: open.origin.report.into(),
-            flags: deadline.map_or(0, |_| EXPIRES) | if stamped { STAMPED } else { 0 },
-            advance: advance as u8,
-        };
-        if let Some(deadline) = deadline {
-            open.space.body()[SEGMENT_HEADER..][..DEADLINE].copy_from_slice(deadline.as_bytes());
-        }
-        open.space.body()[..SEGMENT_HEADER].copy_from_slice(header.as_bytes());
-        self.last_len = open.len - SEGMENT_HEADER;
-        self.head = open.space.finish(open.len);
     }
 
     /// Finishes the headers of the segment at a position, for the link that it is about to go to.
