@@ -108,6 +108,9 @@ fn every_pairing(node: &Node, kernel: &Remote) {
         let connected = format!("conn connected <::ffff:{},::ffff:{},0>", it.remote, it.local);
         let first = log.lines().find(|line| line.contains(&connected)).expect(&log);
         assert!(first.contains(if rdsd_dials { "Passive" } else { "Active" }), "{first}");
+        if !it.history.iter().any(|drop| drop.was_up) {
+            assert_eq!(it.attempt_at.is_some(), rdsd_dials, "{it:?}");
+        }
     }
     kernel.sh("echo 4000000 >/proc/sys/net/core/wmem_max");
     let largest = [(4020, true), (4021, false)].map(|(port, rdsd_sends)| {

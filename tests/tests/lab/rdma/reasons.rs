@@ -184,8 +184,11 @@ fn reset(scene: &mut Scene, reason: DropReason) {
     scene.a.expect(reason, || scene.a.reset_lane(0));
 }
 
-/// On iWARP a send that is under way can fail before the event comes, so this may take another try.
 fn reset_by_peer(scene: &mut Scene, reason: DropReason) {
+    if scene.device == RXE {
+        return scene.a.expect(reason, || scene.b.reset_lane(0));
+    }
+    // On iWARP a send that is under way can fail before the event comes, so this may take more tries.
     let before = scene.a.drops(reason);
     wait_until(reason.name(), || {
         scene.b.reset_lane(0);
