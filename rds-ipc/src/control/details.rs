@@ -85,6 +85,9 @@ pub struct ConnectionDetails {
     pub waiting_ports: Vec<u16>,
     /// Whether it is down and does not redial, because nothing needs it.
     pub dormant: bool,
+    /// Which of the TCP paths between its two addresses this is. Each path is reported as a
+    /// connection of its own.
+    pub path: u8,
 }
 
 impl ConnectionDetails {
