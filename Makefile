@@ -36,8 +36,9 @@ setup:
 	@[ -f /etc/debian_version ] || { echo "Packages and the lab are set up on Debian only."; exit 1; }
 	tests/apt-install $$(grep -v '^#' .ci/packages)
 	tests/lab/prepare
+	LAB_KERNEL=7 tests/lab/prepare
 
-# The guest for LAB_KERNEL (6.12 or 6.1).
+# The guest for LAB_KERNEL (6.12, 6.1 or 7).
 lab:
 	tests/lab/prepare
 

@@ -56,7 +56,7 @@ impl Lab {
         }
     }
 
-    /// Chooses the kernel: `6.12` or `6.1`.
+    /// Chooses the kernel: `6.12`, `6.1` or `7`, which has no soft-iWARP.
     pub fn kernel(self, series: &str) -> Self {
         Self { kernel: series.into(), ..self }
     }
