@@ -35,6 +35,30 @@ impl fmt::Display for ConnKey {
     }
 }
 
+/// One path of a connection. Each has its own link, log and sequence numbers, and only TCP has any
+/// but path 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PathKey {
+    /// The connection.
+    pub conn: ConnKey,
+    /// From 0.
+    pub path: u8,
+}
+
+impl PathKey {
+    /// Path 0 of lane 0 between the same addresses, whose greeting says what the peer takes.
+    pub fn base(self) -> Self {
+        ConnKey { tos: 0, ..self.conn }.into()
+    }
+}
+
+/// Path 0.
+impl From<ConnKey> for PathKey {
+    fn from(conn: ConnKey) -> Self {
+        Self { conn, path: 0 }
+    }
+}
+
 /// What carries a connection.
 #[derive(
     Clone,

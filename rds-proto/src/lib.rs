@@ -19,6 +19,6 @@ mod time;
 pub mod transport;
 pub mod wire;
 
-pub use key::{ConnKey, TransportKind};
+pub use key::{ConnKey, PathKey, TransportKind};
 pub use reason::{DropReason, Failure, ReasonGroup};
 pub use time::Time;

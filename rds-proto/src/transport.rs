@@ -164,6 +164,16 @@ pub trait Transport {
     /// Dials. [`Event::Established`] or [`Event::Failed`] follows, unless the attempt hangs.
     fn connect(&mut self, key: ConnKey) -> Result<LinkId, Failure>;
 
+    /// Like [`connect`](Self::connect), from a port that gives a kernel the number of the path.
+    fn connect_path(&mut self, key: ConnKey, _path: u8) -> Result<LinkId, Failure> {
+        self.connect(key)
+    }
+
+    /// The path that an incoming link's port names, if it is from a kernel that numbers them.
+    fn path_of(&self, _link: LinkId) -> u8 {
+        0
+    }
+
     /// Takes an incoming link. [`Event::Established`] or [`Event::Failed`] follows. On TCP, taking
     /// it again does nothing.
     fn accept(&mut self, link: LinkId) -> Result<(), Failure>;

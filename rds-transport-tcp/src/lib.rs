@@ -8,6 +8,7 @@ mod link;
 mod listener;
 mod reserve;
 mod socket;
+mod source_port;
 mod zero_copy;
 
 use std::io::{self, IoSlice};
@@ -24,10 +25,13 @@ use socket2::Socket;
 use link::{Link, Phase, connect_failure};
 use listener::{BACKLOG, Listener};
 use reserve::DescriptorReserve;
+use source_port::SourcePorts;
 use zero_copy::SplicePipe;
 
 const EVENTS_PER_POLL: usize = 1024;
 const ACCEPTS_PER_POLL: usize = 32;
+/// Ports that are tried for one link of a numbered path.
+const PORTS_PER_DIAL: usize = 64;
 /// A link's id is a serial number above its slot in the slab. It is also its epoll token.
 const SLOT_BITS: u32 = 22;
 /// A listener's epoll token is this bit and its descriptor.
@@ -44,6 +48,7 @@ pub struct TcpTransport {
     links: Slab<Link>,
     pipe: Option<SplicePipe>,
     reserve: DescriptorReserve,
+    source_ports: SourcePorts,
     serial: u64,
     /// Events that arose outside `poll`.
     queued: Vec<Event>,
@@ -61,6 +66,7 @@ impl TcpTransport {
             links: Slab::new(),
             pipe: SplicePipe::new().ok(),
             reserve: DescriptorReserve::new(),
+            source_ports: SourcePorts::of_this_host(),
             serial: 0,
             queued: Vec::new(),
         })
@@ -88,23 +94,56 @@ impl TcpTransport {
         self.epoll.add(&self.links[slot(id)].socket, EpollEvent::new(flags, id.0))
     }
 
-    fn dial(&mut self, key: ConnKey, remote: SocketAddr) -> Result<Socket, Failure> {
+    /// With a `path`, the link comes from a port that names it.
+    fn dial(&mut self, key: ConnKey, path: Option<u8>) -> Result<LinkId, Failure> {
+        let remote = SocketAddr::new(key.remote, self.port);
+        let mut tries_left = if path.is_some() { PORTS_PER_DIAL } else { 1 };
+        let socket = loop {
+            tries_left -= 1;
+            let port = path.map_or(0, |path| self.source_ports.pick(path));
+            match self.start_handshake(key, port, remote) {
+                Err(DialError::PortTaken(_)) if tries_left > 0 => {}
+                Err(DialError::PortTaken(failure) | DialError::Other(failure)) => {
+                    return Err(failure);
+                }
+                Ok(socket) => break socket,
+            }
+        };
+        let id = self.insert(socket, remote, Phase::Dialling);
+        self.watch(id).map(|()| id).map_err(|errno| {
+            self.close(id);
+            connect_failure(remote, &errno.into())
+        })
+    }
+
+    fn start_handshake(
+        &mut self,
+        key: ConnKey,
+        port: u16,
+        remote: SocketAddr,
+    ) -> Result<Socket, DialError> {
         let local = key.local;
         let bind = || -> io::Result<Socket> {
             let socket = socket::open(remote)?;
             socket::set_tos(&socket, remote, key.tos)?;
-            // The port is then chosen by `connect`, and can be shared between peers.
-            setsockopt(&socket, IpBindAddressNoPort, &true)?;
-            socket.bind(&SocketAddr::new(local, 0).into())?;
+            // Either way the port can be shared between peers. `connect` chooses one for 0.
+            match port {
+                0 => setsockopt(&socket, IpBindAddressNoPort, &true)?,
+                _ => socket.set_reuse_address(true)?,
+            }
+            socket.bind(&SocketAddr::new(local, port).into())?;
             Ok(socket)
         };
         let socket = self.reserve.open(bind).map_err(|error| {
-            DropReason::ConnConnectFail.with(format_args!("open a socket on {local}: {error}"))
+            let detail = format_args!("open a socket on {local}: {error}");
+            let failure = DropReason::ConnConnectFail.with(detail);
+            DialError::new(failure, error.kind() == io::ErrorKind::AddrInUse)
         })?;
         match socket.connect(&remote.into()) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => {
                 self.reserve.close(socket);
-                Err(connect_failure(remote, &error))
+                let taken = error.kind() == io::ErrorKind::AddrNotAvailable;
+                Err(DialError::new(connect_failure(remote, &error), taken))
             }
             _ => Ok(socket),
         }
@@ -136,6 +175,18 @@ impl TcpTransport {
                 });
             }
         }
+    }
+}
+
+enum DialError {
+    /// Another source port may work.
+    PortTaken(Failure),
+    Other(Failure),
+}
+
+impl DialError {
+    fn new(failure: Failure, port_taken: bool) -> Self {
+        if port_taken { Self::PortTaken(failure) } else { Self::Other(failure) }
     }
 }
 
@@ -190,13 +241,15 @@ impl Transport for TcpTransport {
     }
 
     fn connect(&mut self, key: ConnKey) -> Result<LinkId, Failure> {
-        let remote = SocketAddr::new(key.remote, self.port);
-        let socket = self.dial(key, remote)?;
-        let id = self.insert(socket, remote, Phase::Dialling);
-        self.watch(id).map(|()| id).map_err(|errno| {
-            self.close(id);
-            connect_failure(remote, &errno.into())
-        })
+        self.dial(key, None)
+    }
+
+    fn connect_path(&mut self, key: ConnKey, path: u8) -> Result<LinkId, Failure> {
+        self.dial(key, Some(path))
+    }
+
+    fn path_of(&self, id: LinkId) -> u8 {
+        self.link(id).map_or(0, |link| source_port::path_of(link.remote.port()))
     }
 
     fn accept(&mut self, id: LinkId) -> Result<(), Failure> {

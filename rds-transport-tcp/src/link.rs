@@ -30,7 +30,7 @@ pub(crate) struct Link {
     pub(crate) id: LinkId,
     pub(crate) socket: Socket,
     pub(crate) phase: Phase,
-    remote: SocketAddr,
+    pub(crate) remote: SocketAddr,
     failure: Option<Failure>,
     /// `Readable` was given, and no read has come up short since.
     readable: bool,

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::{CommandFactory, Parser, ValueHint};
 
-use crate::config::{self, Config};
+use crate::config::{self, Config, ExtendedConfig};
 
 const AFTER_LONG_HELP: &str = "\
 Settings come from the defaults, then the file, then the flags, then --set.
@@ -51,7 +51,13 @@ pub fn command() -> clap::Command {
 impl Cli {
     /// Builds and checks the configuration. Each call reads the file again.
     pub fn load(&self) -> Result<Config, config::Error> {
-        let mut config = self.config.as_deref().map_or(Ok(Config::default()), Config::read)?;
+        self.load_extended()?.try_into()
+    }
+
+    /// The same, with the keys of every release.
+    pub fn load_extended(&self) -> Result<ExtendedConfig, config::Error> {
+        let file = self.config.as_deref().map(ExtendedConfig::read);
+        let mut config = file.transpose()?.unwrap_or_default();
         if let Some(path) = &self.socket {
             config.socket.path = Some(path.clone());
         }
@@ -71,7 +77,11 @@ impl Cli {
 
 /// What `--check-config` prints. A reader that has gone away is not an error.
 pub fn print_config(config: &Config) -> io::Result<()> {
-    match io::stdout().write_all(config::reference::file(config).as_bytes()) {
+    print_extended_config(&config.clone().into())
+}
+
+pub(crate) fn print_extended_config(config: &ExtendedConfig) -> io::Result<()> {
+    match io::stdout().write_all(config::reference::extended_file(config).as_bytes()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         result => result,
     }

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use rds_ipc::control::EventKind;
 
 use crate::cli::Cli;
-use crate::config::{Applies, Config, Error, KEYS, Key};
+use crate::config::{Applies, Config, Error, ExtendedConfig, KEYS, Key};
 use crate::engine::Handle;
 use crate::events::Hub;
 use crate::metrics::http::{Port, Server};
@@ -25,8 +25,8 @@ pub struct Live {
     metrics: RefCell<Option<Server>>,
 }
 
-fn values<'a>(keys: impl IntoIterator<Item = &'a Key>, config: &Config) -> Values {
-    keys.into_iter().map(|key| (key.name.to_owned(), key.text(config))).collect()
+fn values<'a>(keys: impl IntoIterator<Item = &'a Key>, config: &ExtendedConfig) -> Values {
+    keys.into_iter().map(|key| (key.name.to_owned(), key.text_in(config))).collect()
 }
 
 impl Live {
@@ -40,14 +40,14 @@ impl Live {
         Ok(live)
     }
 
-    fn config(&self) -> Config {
-        self.engine.with(|engine| engine.config().clone())
+    fn config(&self) -> ExtendedConfig {
+        self.engine.with(|engine| engine.extended_config().clone())
     }
 
     /// One key, the keys of one section, or all.
     pub fn get(&self, name: Option<&str>) -> Result<Values, Error> {
         let keys = name.map_or(Ok(KEYS.iter().collect()), Key::select)?;
-        Ok(self.engine.with(|engine| values(keys, engine.config())))
+        Ok(self.engine.with(|engine| values(keys, engine.extended_config())))
     }
 
     /// Applies every `KEY=VALUE` or none, and returns what changed. `by` is for the log.
@@ -68,7 +68,7 @@ impl Live {
             let problem = format!("{} is not a file, so it cannot be read again", path.display());
             return self.change(Err(Error::new(problem)), by);
         }
-        self.change(self.cli.load(), by)
+        self.change(self.cli.load_extended(), by)
     }
 
     /// A reload that systemd did not ask for, and so must be told of.
@@ -84,7 +84,7 @@ impl Live {
         format!("serving {}", self.engine.with(|engine| engine.served()))
     }
 
-    fn change(&self, new: Result<Config, Error>, by: &str) -> Result<Values, Error> {
+    fn change(&self, new: Result<ExtendedConfig, Error>, by: &str) -> Result<Values, Error> {
         let changed = new.and_then(|new| self.apply(new)).inspect_err(|error| {
             tracing::error!(by, "configuration unchanged: {error}");
         })?;
@@ -98,16 +98,16 @@ impl Live {
         Ok(changed)
     }
 
-    fn apply(&self, new: Config) -> Result<Values, Error> {
+    fn apply(&self, new: ExtendedConfig) -> Result<Values, Error> {
         let old = self.config();
         let changed = old.differences(&new);
         if let Some(key) = changed.iter().find(|key| key.applies == Applies::Restart) {
-            let problem = format!("changing it from {} needs a restart", key.text(&old));
+            let problem = format!("changing it from {} needs a restart", key.text_in(&old));
             return Err(Error::refused(&new, key.name, problem));
         }
         let moved = new.metrics != old.metrics;
         let port = moved.then(|| bind_metrics(&new, Some(&old))).transpose()?;
-        self.engine.with(|engine| engine.reconfigure(new.clone()))?;
+        self.engine.with(|engine| engine.reconfigure_extended(new.clone()))?;
         // Nothing below can fail.
         if let Some(port) = port {
             self.serve_metrics(port);

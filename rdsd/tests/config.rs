@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::Parser;
 use rds_proto::TransportKind;
 use rdsd::cli::Cli;
-use rdsd::config::{Config, KEYS, reference};
+use rdsd::config::{Config, ExtendedConfig, KEYS, reference};
 
 const CLEAN: &str = r#"# café
 listen = ["10.0.0.1", { address = "fd00::1", transport = "iwarp" }]
@@ -203,6 +203,19 @@ fn what_is_printed_reads_back() {
         copy.set(key.name, &key.text(&config)).unwrap();
     }
     assert_eq!(copy, config);
+}
+
+#[test]
+fn a_key_that_was_added_later_is_kept_or_refused_and_never_dropped() {
+    let mut all = ExtendedConfig::default();
+    all.assign("tcp.paths = 8").unwrap();
+    assert_eq!((all.added.tcp.paths, all.get("tcp.paths").unwrap()), (8, "8".into()));
+    let file = reference::extended_file(&all);
+    assert!(file.contains("[tcp]\nport = 16385\npaths = 8\n"), "{file}");
+    assert_eq!(load(file, &[]), Err("tcp.paths needs an ExtendedConfig".into()));
+    for count in ["0", "9"] {
+        assert!(all.set("tcp.paths", count).unwrap_err().to_string().contains("1 to 8"));
+    }
 }
 
 #[test]

@@ -1,24 +1,65 @@
-//! Lanes: one connection for each ToS. Lane 0, the base lane, speaks for the path that they share.
+//! Lanes and paths: one connection for each ToS, and over TCP for each path of it. Path 0 of lane 0
+//! is the **base**, which speaks for the network that they share. Over TCP the rest are **branches**.
 //!
-//! On RDMA the handshake names a link's lane. On TCP only its greeting does, so every incoming link
-//! starts as lane 0's, and may be greeted as such. Once its first frame has named another lane, the
-//! driver moves it to that lane's connection, which greets it again.
+//! On RDMA the handshake names a link's lane. On TCP only its greeting names a branch, so an rdsd's
+//! link starts as the base's, and may be greeted as such. Once its first frame has named a branch,
+//! the driver moves it to that connection, which greets it again.
 
-use super::{Action, Connection, Link, Peer, State, Verdict};
+use super::{Action, Connection, Link, Peer, Role, State, Verdict};
 use crate::transport::LinkId;
-use crate::wire::{Header, Offer};
-use crate::{DropReason, Time};
+use crate::wire::{Header, MAX_PATHS, Offer};
+use crate::{ConnKey, DropReason, PathKey, Time, TransportKind};
+
+/// The branches that a peer has over TCP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Fanout {
+    /// It takes a link for each lane.
+    pub lanes: bool,
+    /// How many paths new messages are spread over.
+    pub paths: u8,
+    /// How many it takes links for. Those beyond [`Self::paths`] only finish what they have.
+    pub open_paths: u8,
+}
 
 impl Connection {
     /// Asked of lane 0 over TCP: whether its peer takes other lanes, going by its last greeting.
     /// `None` if that is not known.
     pub fn takes_lanes(&self) -> Option<bool> {
-        let greeted = self.connected_at.is_some() || self.durable.peer == Peer::Kernel;
-        greeted.then_some(self.offer.lanes)
+        self.fanout().map(|fanout| fanout.lanes)
     }
 
-    /// Tells a lane over TCP whether lane 0 is up with a peer that takes lanes. It dials only then,
-    /// as any other peer would take its link for a new lane 0.
+    /// Asked of the base: the branches that its peer has shown. `None` if that is not known.
+    pub fn fanout(&self) -> Option<Fanout> {
+        let (paths, open_paths) = match self.durable.peer {
+            Peer::Kernel => {
+                let offered = self.features.kernel_paths.max(1);
+                (if self.has_wrong_path_count() { 1 } else { offered }, offered)
+            }
+            _ if self.connected_at.is_none() => return None,
+            _ if self.offer.paths == 0 => (1, 1),
+            _ => (self.offer.paths.min(self.wanted_paths), MAX_PATHS),
+        };
+        Some(Fanout { lanes: self.offer.lanes, paths, open_paths })
+    }
+
+    /// Sets how many TCP paths this end wants. Another rdsd hears of that only in a greeting, so the
+    /// base's link to it is replaced.
+    pub fn set_wanted_paths(&mut self, count: u8, now: Time) {
+        let changed = std::mem::replace(&mut self.wanted_paths, count) != count;
+        if !changed || self.transport != TransportKind::Tcp || self.is_branch() {
+            return;
+        }
+        self.path_news = true;
+        self.settle_path_count();
+        let is_greeting = |link: &Link| link.role == Role::Greeting && link.greeted.is_some();
+        if self.session.is_some() && self.offer.paths > 0 || self.links.iter().any(is_greeting) {
+            self.reset(DropReason::Reconfigured.with("tcp.paths changed"), now);
+        }
+    }
+
+    /// Tells a branch whether the peer is there, and takes it. It dials only then, as any other peer
+    /// would take its link for a new base.
     pub fn set_base_lane_ready(&mut self, ready: bool, now: Time) {
         let was_waiting = std::mem::replace(&mut self.awaits_base_lane, !ready);
         if was_waiting && ready && self.wanted && !self.dormant && self.session.is_none() {
@@ -29,28 +70,42 @@ impl Connection {
 
     /// Asked of lane 0, about an incoming link's first frame: the other lane that it is for.
     pub fn other_lane(&self, first_frame: &Header) -> Option<u8> {
-        let lane = Offer::read(first_frame).filter(|offer| offer.lanes)?.lane;
-        (lane != 0 && self.may_meet_tcp_kernel()).then_some(lane)
+        self.other_branch(first_frame).map(|key| key.conn.tos).filter(|&lane| lane != 0)
     }
 
-    /// Lets go of a link that is for an [other lane](Self::other_lane), without closing it.
+    /// Asked of the base, about an incoming link's first frame: the branch that it is for.
+    pub fn other_branch(&self, first_frame: &Header) -> Option<PathKey> {
+        let (tos, path) = named_branch(first_frame).filter(|&(_, path)| path < MAX_PATHS)?;
+        let key = PathKey { conn: ConnKey { tos, ..self.key }, path };
+        (key != key.base() && self.path == 0 && self.may_meet_tcp_kernel()).then_some(key)
+    }
+
+    /// Lets go of a link that is for an [other branch](Self::other_branch), without closing it.
     pub fn hand_over(&mut self, id: LinkId, now: Time) {
         self.handle_finished(id, now);
     }
 
-    pub(super) fn lane_in_greeting(&self) -> u8 {
-        if self.is_tcp_lane() { self.key.tos } else { 0 }
+    /// The lane and the path.
+    pub(super) fn branch_in_greeting(&self) -> (u8, u8) {
+        if self.is_branch() { (self.key.tos, self.path) } else { (0, 0) }
     }
 
-    /// Deals with a first frame that is not for this lane.
-    pub(super) fn check_lane(&mut self, link: Link, first: &Header, now: Time) -> Option<Verdict> {
-        let offer = Offer::read(first).filter(|offer| offer.lanes);
-        match offer.map_or(0, |offer| offer.lane) {
-            lane if lane == self.lane_in_greeting() => None,
-            0 if offer.is_some() && link.dialled => Some(Verdict::Done),
+    /// Deals with a first frame that is not for this lane and path.
+    pub(super) fn check_branch(
+        &mut self,
+        link: Link,
+        first: &Header,
+        now: Time,
+    ) -> Option<Verdict> {
+        let (named, own) = (named_branch(first), self.branch_in_greeting());
+        match named {
+            None if self.may_meet_tcp_kernel() && Offer::read(first).is_none() => None,
+            _ if named.unwrap_or_default() == own => None,
+            Some((0, 0)) if link.dialled => Some(Verdict::Done),
             _ => {
+                let (lane, path) = own;
                 let detail =
-                    format!("expected a greeting for lane {}, got {first:?}", self.key.tos);
+                    format!("expected a greeting for lane {lane}, path {path}, got {first:?}");
                 self.handle_link_failed(link.id, DropReason::PeerRefused.with(detail), now);
                 Some(Verdict::Abandon)
             }
@@ -61,7 +116,7 @@ impl Connection {
     pub fn handle_base_lane_drop(&mut self, cause: DropReason, now: Time) {
         if let Some(session) = &mut self.session {
             session.owe_ping = true;
-        } else if self.state() == State::Connecting && !self.is_tcp_lane() {
+        } else if self.state() == State::Connecting && !self.is_branch() {
             self.reset(DropReason::ZeroLaneDown.with(format_args!("lane 0 had {cause}")), now);
         }
     }
@@ -91,6 +146,11 @@ impl Connection {
     }
 }
 
+/// The lane and the path that a greeting is for, unless its sender knows of neither.
+fn named_branch(greeting: &Header) -> Option<(u8, u8)> {
+    Offer::read(greeting).filter(|offer| offer.lanes).map(|offer| (offer.lane, offer.path))
+}
+
 #[cfg(test)]
 mod tests {
     use std::time::Duration;
@@ -99,7 +159,6 @@ mod tests {
     use super::*;
     use crate::transport::Greeting;
     use crate::wire::flag;
-    use crate::{ConnKey, TransportKind};
 
     const START: Time = Time::from_nanos(0);
     const SECOND: Duration = Duration::from_secs(1);

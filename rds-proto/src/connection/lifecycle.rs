@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use super::timers::Timer;
-use super::{Action, Connection, Idleness, Link, PausedLink, Peer, PingAck, Role, Session};
+use super::{
+    Action, Barrier, Connection, Idleness, Link, PausedLink, Peer, PingAck, Role, Session,
+};
 use crate::transport::{Greeting, LinkId};
 use crate::{DropReason, Failure, Time, TransportKind};
 
@@ -220,10 +222,7 @@ impl Connection {
                 }
                 self.come_up(id, self.durable.next_rx, now);
             }
-            (Role::Opening, _) => {
-                self.assign(index, Role::Greeting, now);
-                self.actions.push_back(Action::Greet(id, self.hello()));
-            }
+            (Role::Opening, _) => self.start_greeting(index, now),
             (Role::Primary | Role::Greeting, _) => {
                 self.handle_link_failed(
                     id,
@@ -244,22 +243,23 @@ impl Connection {
         if link.role == Role::Primary {
             self.go_down(failure, now);
             self.retire(id, false, now);
-            let successor = |link: &&Link| link.role == Role::Extra && link.expected.is_some();
-            match self.links.iter().find(successor).filter(|_| !self.key.is_lower()).copied() {
-                Some(successor) => {
-                    self.actions.push_back(Action::Greet(successor.id, self.hello()));
-                    self.come_up(successor.id, successor.expected.unwrap_or(0), now);
+            let successor = |link: &Link| link.role == Role::Extra && link.expected.is_some();
+            match self.links.iter().position(successor).filter(|_| !self.key.is_lower()) {
+                Some(index) => {
+                    self.greet(index, self.expected_form());
+                    let Link { id, expected, .. } = self.links[index];
+                    self.come_up(id, expected.unwrap_or(0), now);
                 }
                 None => self.retry(now),
             }
             return;
         }
         if link.is_probe_link() && failure.reason == DropReason::TcpStateClose {
-            self.probe_link_refused(now);
+            self.ping_was_ignored(now);
         } else if link.role == Role::Extra && !link.dialled && link.expected.is_none() {
             // A kernel asks to be dialled back when it lacks path 0, so the link that it has may be
             // another path.
-            self.open_other_paths();
+            self.suspect_other_paths(now);
         }
         self.retire(id, false, now);
         let attempt = matches!(link.role, Role::Opening | Role::DialBackRequest | Role::Greeting);
@@ -286,6 +286,9 @@ impl Connection {
             let Some(end) = self.expiry(&link) else { continue };
             if now < end {
                 self.timers.set_by(Timer::Links, end);
+            } else if let Some(index) = self.index(link.id).filter(|_| link.awaits_own_greeting()) {
+                self.greet(index, self.expected_form());
+                self.assign(index, Role::Greeting, now);
             } else if self.is_silent_kernel(&link) {
                 self.come_up(link.id, self.durable.next_rx, now);
                 // The first frame is still checked, in case the peer is an rdsd after all.
@@ -313,6 +316,7 @@ impl Connection {
 
     fn expiry(&self, link: &Link) -> Option<Time> {
         let limit = match link.role {
+            _ if link.awaits_own_greeting() => self.listening_time(),
             _ if self.is_silent_kernel(link) => SILENT_KERNEL,
             // Linux repeats a SYN after one second and then after two more, by which time a
             // new attempt would have found that the path is back.
@@ -339,6 +343,7 @@ impl Connection {
             role,
             dialled,
             since: now,
+            greeted: None,
             expected: None,
             unconfirmed_generation: None,
             garbled: false,
@@ -403,6 +408,8 @@ impl Connection {
             made_progress: false,
             writes_held: false,
             ping_ack: PingAck::default(),
+            barrier: Barrier::default(),
+            merging: false,
             idleness: Idleness::new(now),
             paused_link: PausedLink::default(),
         });
@@ -413,6 +420,7 @@ impl Connection {
         self.timers.stop(Timer::DialBack);
         self.timers.set(Timer::Heartbeat, now + self.settings.heartbeat_interval);
         self.watch_paths(now);
+        self.resume_numbered_paths();
         let after = self.history.recover(now);
         self.actions.push_back(Action::Up { link: id, after });
         if self.is_kernel_over_tcp() {
@@ -430,7 +438,7 @@ impl Connection {
         for timer in [Timer::Ack, Timer::PingAck, Timer::Measure, Timer::Heartbeat] {
             self.timers.stop(timer);
         }
-        (self.attempts, self.paused) = (0, false);
+        (self.attempts, self.paused, self.holds_input) = (0, false, false);
         self.flow.link_down();
         self.report(failure, true, now);
         self.leave_paths(now);

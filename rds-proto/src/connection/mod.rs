@@ -1,11 +1,13 @@
 //! One connection's life: links come and go, and its sequence numbers carry on.
 
 mod flow;
+mod greeting;
 mod heartbeat;
 mod history;
 mod lanes;
 mod lifecycle;
 mod notices;
+mod numbered_paths;
 mod paths;
 mod ping_ack;
 mod receive;
@@ -18,7 +20,9 @@ use std::time::Duration;
 use flow::Flow;
 use heartbeat::{Idleness, PausedLink};
 pub use history::{Entry, History};
+pub use lanes::Fanout;
 pub use notices::Undelivered;
+use numbered_paths::Barrier;
 use paths::Paths;
 pub use ping_ack::Flight;
 use ping_ack::PingAck;
@@ -27,8 +31,8 @@ use timers::{Timer, Timers};
 pub use transmit::Stamp;
 
 use crate::transport::LinkId;
-use crate::wire::{Header, Offer};
-use crate::{ConnKey, Failure, Time, TransportKind};
+use crate::wire::{Form, Header, Offer};
+use crate::{ConnKey, Failure, PathKey, Time, TransportKind};
 
 /// The sequence of the frame that opens a link. No message ever gets it, so a kernel can drop it
 /// as a duplicate on later links.
@@ -95,6 +99,19 @@ impl Durable {
             single_path: false,
         }
     }
+}
+
+/// What the peer has shown of itself, beyond [`Durable::peer`]. The driver stores it before it
+/// writes to any link, and gives it to the connection's other lanes and paths.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PeerFeatures {
+    /// It is an rdsd that reads a greeting which is hidden from kernels.
+    pub reads_hidden: bool,
+    /// It is a kernel that tells TCP paths apart by their source ports.
+    pub numbers_paths: bool,
+    /// How many paths such a kernel has been offered, if that is more than one. Otherwise zero.
+    pub kernel_paths: u8,
 }
 
 /// What the driver must do.
@@ -171,6 +188,8 @@ struct Link {
     dialled: bool,
     /// When it took its role.
     since: Time,
+    /// How this end has greeted on it, if it has.
+    greeted: Option<Form>,
     /// The next sequence expected on it, once a frame has shown who is there.
     expected: Option<u64>,
     /// The new generation that its greeting named, until a second frame confirms that.
@@ -218,6 +237,9 @@ struct Session {
     /// Writing is suspended until a ping has acknowledged all that was written.
     writes_held: bool,
     ping_ack: PingAck,
+    barrier: Barrier,
+    /// A kernel is being told that there is one path, while it still has more.
+    merging: bool,
     idleness: Idleness,
     paused_link: PausedLink,
 }
@@ -230,7 +252,7 @@ impl Session {
     }
 }
 
-/// The state machine of one (local address, peer address, ToS).
+/// The state machine of one (local address, peer address, ToS, path).
 ///
 /// The driver owns the links and the log of unacknowledged messages. It calls the `handle_*`
 /// methods as things happen, and after each:
@@ -242,9 +264,19 @@ impl Session {
 #[derive(Debug)]
 pub struct Connection {
     key: ConnKey,
+    path: u8,
+    /// How many TCP paths this end wants.
+    wanted_paths: u8,
     transport: TransportKind,
     settings: Settings,
     durable: Durable,
+    features: PeerFeatures,
+    /// A probe from a kernel has shown whether it numbers its paths.
+    numbering_known: bool,
+    /// See [`Connection::take_path_news`].
+    path_news: bool,
+    /// See [`Connection::holds_input`].
+    holds_input: bool,
     links: Vec<Link>,
     session: Option<Session>,
     actions: VecDeque<Action>,
@@ -254,7 +286,7 @@ pub struct Connection {
     wanted: bool,
     /// Nothing needs it at present, so it does not redial after all.
     dormant: bool,
-    /// It is a lane over TCP, and may not dial until lane 0 has shown a peer that takes lanes.
+    /// It is a [branch](Connection::is_branch), and may not dial until the peer is known to take it.
     awaits_base_lane: bool,
     /// What the peer's last greeting offered.
     offer: Offer,
@@ -292,9 +324,15 @@ impl Connection {
     ) -> Self {
         Self {
             key,
+            path: 0,
+            wanted_paths: 1,
             transport,
             settings,
             durable,
+            features: PeerFeatures::default(),
+            numbering_known: false,
+            path_news: false,
+            holds_input: false,
             links: Vec::new(),
             session: None,
             actions: VecDeque::new(),
@@ -321,6 +359,11 @@ impl Connection {
         }
     }
 
+    /// Makes a new connection stand for another path than 0.
+    pub fn on_path(self, path: u8) -> Self {
+        Self { path, awaits_base_lane: self.awaits_base_lane || path != 0, ..self }
+    }
+
     /// The next thing to do.
     #[inline]
     pub fn poll_action(&mut self) -> Option<Action> {
@@ -344,6 +387,12 @@ impl Connection {
         self.key
     }
 
+    /// Whose it is, and which path.
+    #[inline]
+    pub fn path_key(&self) -> PathKey {
+        PathKey { conn: self.key, path: self.path }
+    }
+
     /// What carries it.
     #[inline]
     pub fn transport(&self) -> TransportKind {
@@ -354,6 +403,21 @@ impl Connection {
     #[inline]
     pub fn durable(&self) -> &Durable {
         &self.durable
+    }
+
+    /// What must be stored besides.
+    pub fn features(&self) -> PeerFeatures {
+        self.features
+    }
+
+    /// Takes what was stored, or what lane 0 has learnt. It must have no primary link.
+    pub fn set_features(&mut self, features: PeerFeatures, now: Time) {
+        if features.numbers_paths && self.key.tos == 0 && self.path > 0 {
+            self.meet_kernel(now);
+        }
+        // They are stored apart, so a crash can leave those of the peer before.
+        let fits = !features.numbers_paths || self.durable.peer == Peer::Kernel;
+        self.features = if fits { features } else { PeerFeatures::default() };
     }
 
     /// Whether it carries messages.
@@ -428,14 +492,23 @@ impl Connection {
         self.links.iter().position(|link| link.id == id)
     }
 
-    /// Whether it is over TCP with a ToS of its own, which only another rdsd takes.
+    /// Whether it is over TCP, and on another lane or path than the base: path 0 of lane 0.
     #[inline]
-    pub fn is_tcp_lane(&self) -> bool {
-        self.transport == TransportKind::Tcp && self.key.tos != 0
+    pub fn is_branch(&self) -> bool {
+        self.transport == TransportKind::Tcp && (self.key.tos != 0 || self.path != 0)
     }
 
+    /// Whether it is a branch that its greeting names, which only another rdsd takes.
+    #[inline]
+    pub fn is_tcp_lane(&self) -> bool {
+        self.is_branch() && !self.may_meet_tcp_kernel()
+    }
+
+    #[inline]
     fn may_meet_tcp_kernel(&self) -> bool {
-        self.transport == TransportKind::Tcp && self.key.tos == 0
+        self.transport == TransportKind::Tcp
+            && self.key.tos == 0
+            && (self.path == 0 || self.features.numbers_paths)
     }
 
     /// A kernel over TCP frees a message once TCP acknowledges it, and never acknowledges in RDS.

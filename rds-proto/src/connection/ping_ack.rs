@@ -8,7 +8,7 @@
 //!
 //! A kernel with `ping_enable` off gives no ping acknowledgement, and TCP's acknowledgement has to
 //! do. If pings are turned off on a live link, the kernel's refusal of a probe link shows that it
-//! still runs.
+//! still runs. A kernel that numbers its paths would park that link, so it is only written to.
 
 use std::time::Duration;
 
@@ -65,8 +65,9 @@ impl Connection {
     pub fn handle_flight(&mut self, flight: Flight, now: Time) {
         let Some(session) = &mut self.session else { return };
         // Until a frame arrives, this may be a listener's queue and not a kernel at all.
-        let spoken =
-            self.links.iter().any(|link| link.id == session.link && link.expected.is_some());
+        // But a kernel may have nothing to say on a path, which it is known to have.
+        let spoken = self.path > 0 && self.answers_pings != Some(true)
+            || self.links.iter().any(|link| link.id == session.link && link.expected.is_some());
         let through = if flight.all { session.written } else { flight.through };
         self.durable.synchronised |= flight.all;
 
@@ -76,6 +77,8 @@ impl Connection {
         if let Some(ping) = ping_ack.awaited.as_mut().filter(|ping| through >= ping.sequence) {
             let timeout =
                 if self.answers_pings == Some(true) { LONG_PING_TIMEOUT } else { PING_TIMEOUT };
+            // The answer may be among what is held.
+            ping.delivered.take_if(|_| self.holds_input);
             if now - *ping.delivered.get_or_insert(now) >= timeout
                 || self.answers_pings == Some(false)
             {
@@ -91,22 +94,25 @@ impl Connection {
             self.settings.heartbeat_timeout.saturating_sub(self.settings.heartbeat_interval);
         let ignored =
             session.silence_pinged_at.filter(|&pinged| flight.all && now - pinged >= grace / 2);
-        if session.answers_heartbeats
-            && ignored.is_some()
-            && ignored != session.ping_ack.probed_silence
-        {
-            session.ping_ack.probed_silence = ignored;
-            self.dial_probe_links(1);
+        if session.answers_heartbeats && ignored.is_some() {
+            let first = std::mem::replace(&mut session.ping_ack.probed_silence, ignored) != ignored;
+            match (first, self.features.numbers_paths) {
+                (true, false) => self.dial_probe_links(1),
+                (true, true) => session.owe_pong = true,
+                (false, true) if advanced => self.ping_was_ignored(now),
+                (false, _) => {}
+            }
         }
         if self.answers_pings == Some(false) && spoken {
             self.acknowledge(through);
+            self.advance_barrier_unanswered(through);
         }
         self.schedule_measure(now);
     }
 
-    /// One queue of work in the kernel both answers pings and refuses links. So if it has refused
-    /// a link that came after a ping, it is alive, and is not going to answer.
-    pub(super) fn probe_link_refused(&mut self, now: Time) {
+    /// The kernel has dealt with something that came well after a ping, so it is alive, and is not
+    /// going to answer. One queue of its work both answers pings and refuses links.
+    pub(super) fn ping_was_ignored(&mut self, now: Time) {
         let Some(session) = &mut self.session else { return };
         if session.silence_pinged_at.is_some()
             && session.ping_ack.probed_silence == session.silence_pinged_at
@@ -158,7 +164,7 @@ impl Connection {
             ping.flags = flag::ACK_REQUIRED;
         } else {
             if port == PROBE_PORT {
-                ping.extensions = self.path_offer().encode();
+                ping = self.offering_paths(ping);
             }
             self.timers.stop(Timer::PingAck);
             self.schedule_measure(now);
@@ -182,6 +188,7 @@ impl Connection {
             session.owe_ping |= std::mem::take(&mut session.ping_ack.again);
             session.ping_ack.fenced = true;
             self.acknowledge(ping.sequence);
+            self.advance_barrier(port, ping.sequence);
         }
         true
     }

@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use super::timers::Timer;
-use super::{Action, Connection, HELLO_SEQUENCE, Link, Peer, Role};
+use super::{Action, Connection, HELLO_SEQUENCE, Link, Peer, PeerFeatures, Role};
 use crate::grants::Frame;
 use crate::transport::LinkId;
-use crate::wire::{Extensions, HEADER_LEN, Header, Identity, Offer, PING_PORT, PROBE_PORT, flag};
+use crate::wire::{
+    Extensions, Form, HEADER_LEN, Header, Identity, Offer, PING_PORT, PROBE_PORT, flag,
+};
 use crate::{DropReason, Time, TransportKind};
 
 /// How long an acknowledgement waits for a message going the other way.
@@ -67,17 +69,17 @@ impl Connection {
             self.acknowledge(header.ack.get());
         }
         if header.is_map() {
-            return Verdict::Map;
+            return self.judge_map();
         }
         if header.is_bare() {
             self.bare_frame(link, header, now);
             return Verdict::Done;
         }
         if expected == 0 {
-            self.first_sequence(header);
+            self.first_sequence(header, now);
         }
         let repeatable = header.has(flag::RETRANSMITTED) || self.durable.peer == Peer::Rdsd;
-        if header.sequence.get() < expected && repeatable {
+        if header.sequence.get() < expected && repeatable && !self.is_from_new_kernel(header) {
             self.note_for_ack(header);
             return Verdict::Duplicate;
         }
@@ -158,6 +160,19 @@ impl Connection {
         }
     }
 
+    /// The operator hears of a peer's congestion only after hearing that it is up.
+    #[cold]
+    fn judge_map(&self) -> Verdict {
+        match self.connected_at {
+            // The link is being given up. The next one brings a map of its own.
+            None => Verdict::Done,
+            _ if self.actions.iter().any(|action| matches!(action, Action::Up { .. })) => {
+                Verdict::Defer
+            }
+            _ => Verdict::Map,
+        }
+    }
+
     fn bare_frame(&mut self, link: LinkId, header: &Header, now: Time) {
         let rdsd = self.durable.peer == Peer::Rdsd;
         let Some(session) = self.session.as_mut().filter(|_| rdsd) else { return };
@@ -178,15 +193,13 @@ impl Connection {
     /// Pings, probes, Oracle's heartbeats, and the answers to all of them.
     #[cold]
     fn reserved_port(&mut self, link: LinkId, header: &Header, now: Time) -> Verdict {
+        if self.is_kernel_over_tcp() && (header.is_probe() || header.is_probe_answer()) {
+            self.read_kernel_probe(link, header, now);
+        }
         match (header.source.get(), header.destination.get()) {
             (PING_PORT, PING_PORT) if header.has(flag::HEARTBEAT_PING) => return Verdict::Answer,
             (PING_PORT, PING_PORT) => {}
-            (source, PING_PORT) => {
-                if source == PROBE_PORT && self.is_kernel_over_tcp() {
-                    self.probed();
-                }
-                return Verdict::Answer;
-            }
+            (_, PING_PORT) => return Verdict::Answer,
             (PING_PORT, port) => {
                 if !self.handle_pong(port, now) {
                     return Verdict::Deliver;
@@ -206,7 +219,7 @@ impl Connection {
             pong.extensions =
                 Extensions { capabilities: Some(1), ..Extensions::default() }.encode();
         } else if ping.source == PROBE_PORT {
-            pong.extensions = self.path_offer().encode();
+            pong = self.offering_paths(pong);
         }
         pong
     }
@@ -220,11 +233,11 @@ impl Connection {
             self.links[index].expected = Some(0);
             return Verdict::Defer;
         }
-        let is_probe = header.source == PROBE_PORT && header.destination == PING_PORT;
-        let identity = Extensions::parse(&header.extensions).rdsd.filter(|_| is_probe);
-        if let Some(verdict) = self.check_lane(link, header, now) {
+        let identity = Extensions::parse(&header.extensions).rdsd.filter(|_| header.is_probe());
+        if let Some(verdict) = self.check_branch(link, header, now) {
             return verdict;
         }
+        self.greet_in_answer(index, header);
         match (link.role, identity) {
             (Role::Greeting, Some(identity)) => self.meet_rdsd(link.id, identity, header, now),
             (Role::Primary, Some(_)) => {
@@ -254,16 +267,28 @@ impl Connection {
             self.restart_peer(Peer::Rdsd, now);
         }
         self.offer = Offer::read(hello).unwrap_or_default();
+        self.features.reads_hidden = self.offer.reads_hidden;
         if identity.knows == self.durable.generation {
             self.acknowledge(hello.ack.get());
         }
         self.durable.synchronised = true;
         let known_generation = identity.generation == self.durable.peer_generation;
-        self.come_up(id, if known_generation { self.durable.next_rx } else { 0 }, now);
+        let expected = if known_generation { self.durable.next_rx } else { 0 };
+        let Some(index) = self.index(id) else { return Verdict::Abandon };
+        if self.links[index].greeted == Some(Form::Hidden) && !self.offer.reads_hidden {
+            // The first release has taken this end for a kernel, and may free what TCP has
+            // acknowledged. So that is delivered, and the next link gets the form that it knows.
+            self.links[index].expected = Some(expected);
+            self.assign(index, Role::Closing, now);
+            self.actions.push_back(Action::Finish(id));
+            self.want(now);
+        } else {
+            self.come_up(id, expected, now);
+        }
         // A greeting alone may come from an attempt that the peer has forgotten, or from a daemon
         // that has died since. A peer sends a second frame only once it has stored our greeting, so
         // that confirms its generation.
-        if let Some(index) = self.index(id).filter(|_| !known_generation) {
+        if !known_generation {
             let link = &mut self.links[index];
             (link.expected, link.unconfirmed_generation) = (None, Some(identity.generation));
         }
@@ -290,9 +315,10 @@ impl Connection {
         let durable = &mut self.durable;
         (durable.peer, durable.peer_generation, durable.next_rx) = (peer, 0, 0);
         (durable.single_path, self.answers_pings, self.offer) = (false, None, Offer::default());
+        (self.features, self.numbering_known) = (PeerFeatures::default(), false);
     }
 
-    fn report_restart(&mut self, peer: Peer, now: Time) {
+    pub(super) fn report_restart(&mut self, peer: Peer, now: Time) {
         let detail = format!("it was {}, and is {peer} with new state", self.durable.peer);
         let failure = DropReason::PeerRestart.with(detail);
         if self.session.is_some() {

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use super::timers::Timer;
-use super::{Connection, HELLO_SEQUENCE, Peer};
+use super::{Connection, Peer};
 use crate::Time;
-use crate::wire::{Extensions, Header, Identity, Offer, PING_PORT, PROBE_PORT, flag};
+use crate::wire::{Header, flag};
 
 /// How long after a message to a kernel the ping that acknowledges it follows. Later messages share
 /// that ping.
@@ -145,7 +145,7 @@ impl Connection {
             let own = if !(idle && self.durable.synchronised) {
                 None
             } else if std::mem::take(&mut session.owe_pong) {
-                Some(self.unasked_offer())
+                Some(self.unasked_offer(now))
             } else if std::mem::take(&mut session.owe_ping) {
                 self.ping_kernel(free_port, now)
             } else {
@@ -178,28 +178,5 @@ impl Connection {
         self.transmitted = sequence + 1;
         self.handle_written(sequence);
         sequence
-    }
-
-    /// The first frame on a link. To a kernel it is a probe: the first one resets the sequence
-    /// that the kernel expects, and later ones are duplicates that leave it alone.
-    pub(super) fn hello(&self) -> Header {
-        let Self { durable, .. } = self;
-        let identity = Identity { generation: durable.generation, knows: durable.peer_generation };
-        let ack = if durable.peer == Peer::Rdsd { durable.next_rx.saturating_sub(1) } else { 0 };
-        let mut hello = Header {
-            sequence: HELLO_SEQUENCE.into(),
-            ack: ack.into(),
-            flags: if durable.synchronised { flag::RETRANSMITTED } else { 0 },
-            extensions: Extensions { rdsd: Some(identity), ..self.path_offer() }.encode(),
-            ..Header::new(PROBE_PORT, PING_PORT, 0)
-        };
-        Offer { grants: true, lanes: true, lane: self.lane_in_greeting() }.write(&mut hello);
-        hello
-    }
-
-    /// Resets the sequence that a kernel expects, on RDMA. Messages follow once it is acknowledged.
-    pub(super) fn kernel_hello(&self) -> Header {
-        let sequence = HELLO_SEQUENCE.into();
-        Header { sequence, flags: flag::ACK_REQUIRED, ..Header::new(PROBE_PORT, PING_PORT, 0) }
     }
 }

@@ -11,13 +11,20 @@ use toml::{Spanned, Value};
 
 use super::kinds::normalise;
 use super::lookup::is_section;
-use super::{Config, Error, Key};
+use super::{Config, Error, ExtendedConfig, Key};
 
 /// Far beyond any real file. It keeps a wrong path from filling memory.
 const MAX_BYTES: u64 = 4 << 20;
 
 impl Config {
     /// The defaults, overridden by a file. Call [`check`](Self::check) once all changes are made.
+    pub fn read(path: &Path) -> Result<Self, Error> {
+        ExtendedConfig::read(path)?.try_into()
+    }
+}
+
+impl ExtendedConfig {
+    /// See [`Config::read`].
     pub fn read(path: &Path) -> Result<Self, Error> {
         let place = |line, error| Error { place: Some((path.to_owned(), line)), ..error };
         let bytes =
@@ -57,13 +64,13 @@ fn clean(text: &str) -> String {
 /// An error, and the byte offset that it is about.
 type Located = (usize, Error);
 
-fn parse(text: &str) -> Result<Config, Located> {
+fn parse(text: &str) -> Result<ExtendedConfig, Located> {
     let document = DeTable::parse(text).map_err(|error| syntax_error(text, &error))?;
     let mut entries = Vec::new();
     flatten("", document.into_inner(), &mut entries);
     entries.sort_by_key(|(name, _)| name.span().start);
 
-    let mut config = Config::default();
+    let mut config = ExtendedConfig::default();
     let mut seen = HashSet::new();
     for (name, value) in entries {
         let at = |error| (name.span().start, error);

@@ -52,6 +52,10 @@ keys! {
     tcp: Tcp {
         /// The TCP port to listen on and to dial. The kernel's RDS uses only 16385.
         port: u16 = 16385, Restart, count(1..=65535);
+    } + AddedTcp {
+        /// How many TCP connections a peer's sockets are spread over. The smaller of the two
+        /// hosts' numbers counts. A kernel that does not number its paths always gets one.
+        paths: u8 = 1, Live, count(1..=8);
     }
     heartbeat: Heartbeat {
         /// How long a connection may be silent before rdsd asks the peer for a sign of life.

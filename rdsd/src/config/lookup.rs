@@ -3,7 +3,7 @@
 use toml::Value;
 
 use super::kinds::{normalise, unquoted};
-use super::{Config, Error, KEYS, Key};
+use super::{Config, Error, ExtendedConfig, KEYS, Key};
 
 impl Key {
     /// Looks a key up, whatever its case. The error suggests the nearest one.
@@ -23,6 +23,11 @@ impl Key {
 
     /// Its value in `config`, without quotes.
     pub fn text(&self, config: &Config) -> String {
+        self.text_in(&config.clone().into())
+    }
+
+    /// The same, for a key of any release.
+    pub fn text_in(&self, config: &ExtendedConfig) -> String {
         unquoted(&self.value(config))
     }
 
@@ -36,11 +41,11 @@ impl Key {
         (self.accepts)()
     }
 
-    pub(super) fn value(&self, config: &Config) -> Value {
+    pub(super) fn value(&self, config: &ExtendedConfig) -> Value {
         (self.write)(config)
     }
 
-    pub(super) fn store(&self, config: &mut Config, value: &Value) -> Result<(), Error> {
+    pub(super) fn store(&self, config: &mut ExtendedConfig, value: &Value) -> Result<(), Error> {
         (self.read)(config, value).map_err(|problem| {
             Error::new(format!("{} = {}: {problem}", self.name, unquoted(value)))
         })

@@ -4,6 +4,7 @@
 //! the reference in `docs/configuration.md` and the example file all follow from it.
 
 mod check;
+mod extended;
 mod file;
 mod groups;
 mod keys;
@@ -18,6 +19,7 @@ use std::fmt;
 use std::net::IpAddr;
 use std::path::PathBuf;
 
+pub use extended::ExtendedConfig;
 pub use groups::{Group, Port};
 pub use keys::*;
 pub use network::Listen;
@@ -45,8 +47,8 @@ pub struct Key {
     pub applies: Applies,
     about: &'static [&'static str],
     accepts: fn() -> String,
-    read: fn(&mut Config, &Value) -> Result<(), String>,
-    write: fn(&Config) -> Value,
+    read: fn(&mut ExtendedConfig, &Value) -> Result<(), String>,
+    write: fn(&ExtendedConfig) -> Value,
 }
 
 /// Why a configuration was refused. Its text is one line, safe for a terminal.
@@ -93,22 +95,26 @@ impl Config {
     ///
     /// `text` needs no quotes, and a list may be written with commas alone. TOML is accepted too.
     pub fn set(&mut self, key: &str, text: &str) -> Result<(), Error> {
-        let text = text.trim();
-        let as_toml = text.starts_with(['[', '{', '"', '\'']).then(|| text.parse().ok()).flatten();
-        Key::find(key)?.store(self, &as_toml.unwrap_or_else(|| Value::from(text)))
+        self.change(|all| all.set(key, text))
     }
 
     /// Like [`set`](Self::set), for `KEY=VALUE`.
     pub fn assign(&mut self, assignment: &str) -> Result<(), Error> {
-        let Some((key, text)) = assignment.split_once('=') else {
-            return Err(Error::new(format!("`{assignment}` is not of the form KEY=VALUE")));
-        };
-        self.set(key, text)
+        self.change(|all| all.assign(assignment))
+    }
+
+    fn change(
+        &mut self,
+        change: impl FnOnce(&mut ExtendedConfig) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let mut all = ExtendedConfig::from(self.clone());
+        change(&mut all)?;
+        all.try_into().map(|new| *self = new)
     }
 
     /// The keys whose values differ in `other`.
     pub fn differences(&self, other: &Self) -> Vec<&'static Key> {
-        KEYS.iter().filter(|key| key.value(self) != key.value(other)).collect()
+        ExtendedConfig::from(self.clone()).differences(&other.clone().into())
     }
 
     /// Each configured address with its transport.

@@ -1,6 +1,6 @@
 //! The table of keys, written out for people.
 
-use super::{Applies, Config, KEYS, Key};
+use super::{Applies, Config, ExtendedConfig, KEYS, Key};
 
 const EXAMPLE_HEADING: &str = "\
 # rdsd's configuration. Every key is shown with its default; remove the # to change one.
@@ -11,11 +11,11 @@ const EXAMPLE_HEADING: &str = "\
 
 /// The Markdown table in `docs/configuration.md`.
 pub fn markdown() -> String {
-    let defaults = Config::default();
+    let defaults = ExtendedConfig::default();
     let mut out =
         "| Key | Default | Accepts | Change | Meaning |\n|---|---|---|---|---|\n".to_owned();
     for key in KEYS {
-        let (default, accepts, about) = (key.text(&defaults), key.accepts(), key.about());
+        let (default, accepts, about) = (key.text_in(&defaults), key.accepts(), key.about());
         let Key { name, applies, .. } = key;
         out += &format!("| `{name}` | `{default}` | {accepts} | {applies} | {about} |\n");
     }
@@ -24,7 +24,7 @@ pub fn markdown() -> String {
 
 /// The example file: every key explained and commented out.
 pub fn example() -> String {
-    let defaults = Config::default();
+    let defaults = ExtendedConfig::default();
     let body = sections(|key| {
         let about: String = key.about.iter().map(|line| format!("#{line}\n")).collect();
         let restart = if key.applies == Applies::Restart { "# Needs a restart.\n" } else { "" };
@@ -35,10 +35,15 @@ pub fn example() -> String {
 
 /// A file that loads as `config`.
 pub fn file(config: &Config) -> String {
+    extended_file(&config.clone().into())
+}
+
+/// The same, with the keys of every release.
+pub fn extended_file(config: &ExtendedConfig) -> String {
     sections(|key| assignment(key, config))
 }
 
-fn assignment(key: &Key, config: &Config) -> String {
+fn assignment(key: &Key, config: &ExtendedConfig) -> String {
     format!("{} = {}\n", key.parts().1, key.value(config))
 }
 

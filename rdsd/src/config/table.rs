@@ -1,9 +1,12 @@
 //! The macro that the table of keys is written in.
 
-/// Declares `Config`, its sections and `KEYS`.
+/// Declares `Config`, `Added`, their sections and `KEYS`.
 ///
 /// A key is `name: Type = default, Applies, kind;`, where the kind is a `kinds::Kind<Type>`.
 /// Its doc comment is also its text in the manual and in the example file.
+///
+/// The structs of the first release cannot gain fields. A section's later keys follow it, as
+/// `+ Struct { keys }`, and are found under `ExtendedConfig::added`.
 macro_rules! keys {
     (
         { $($(#[doc = $top_doc:literal])+
@@ -11,9 +14,12 @@ macro_rules! keys {
         $($section:ident: $Section:ident {
             $($(#[doc = $doc:literal])+
               $field:ident: $type:ty = $default:expr, $applies:ident, $kind:expr;)*
-        })*
+        } $(+ $Later:ident {
+            $($(#[doc = $later_doc:literal])+
+              $later:ident: $later_type:ty = $later_default:expr, $later_applies:ident, $later_kind:expr;)*
+        })?)*
     ) => {
-        /// Every setting. Fields are named as the keys are.
+        /// The settings that the first release had. Fields are named as the keys are.
         #[derive(Clone, Debug, PartialEq)]
         pub struct Config {
             $($(#[doc = $top_doc])+ pub $top: $top_type,)*
@@ -38,12 +44,37 @@ macro_rules! keys {
             }
         )*
 
+        /// The settings that have been added since. Fields are named as the keys are.
+        #[derive(Clone, Debug, Default, PartialEq)]
+        #[non_exhaustive]
+        pub struct Added {
+            $($(#[doc = concat!("More `", stringify!($section), ".*` keys.")] pub $section: $Later,)?)*
+        }
+
+        $($(
+            #[doc = concat!("More `", stringify!($section), ".*` keys.")]
+            #[derive(Clone, Debug, PartialEq)]
+            #[non_exhaustive]
+            pub struct $Later { $($(#[doc = $later_doc])+ pub $later: $later_type,)* }
+
+            impl Default for $Later {
+                fn default() -> Self {
+                    Self { $($later: $later_default,)* }
+                }
+            }
+        )?)*
+
         /// Every key, in the manual's order.
         pub static KEYS: &[Key] = &[
             $(keys!(@key stringify!($top), [$top], $top_type, $top_applies, $top_kind,
                 [$($top_doc),+]),)*
-            $($(keys!(@key concat!(stringify!($section), ".", stringify!($field)),
-                [$section.$field], $type, $applies, $kind, [$($doc),+]),)*)*
+            $(
+                $(keys!(@key concat!(stringify!($section), ".", stringify!($field)),
+                    [$section.$field], $type, $applies, $kind, [$($doc),+]),)*
+                $($(keys!(@key concat!(stringify!($section), ".", stringify!($later)),
+                    [added.$section.$later], $later_type, $later_applies, $later_kind,
+                    [$($later_doc),+]),)*)?
+            )*
         ];
     };
     (@key $name:expr, [$($path:tt)+], $type:ty, $applies:ident, $kind:expr, $about:expr) => {

@@ -172,10 +172,12 @@ pub(crate) fn copy(
         let deadline = if outdated { deadline.map(|_| NonZeroU64::MIN) } else { deadline };
         let mut terms = Terms { deadline, ..Terms::default() };
         let log = if waits {
-            conn.backlogs.tail((conn.protocol.key(), port), size, &cx.folder, txn).map(|tail| {
-                (header.sequence, terms.advance) = (tail.sequence.into(), tail.advance);
-                tail.log
-            })
+            conn.backlogs.tail((conn.protocol.path_key(), port), size, &cx.folder, txn).map(
+                |tail| {
+                    (header.sequence, terms.advance) = (tail.sequence.into(), tail.advance);
+                    tail.log
+                },
+            )
         } else {
             Some(&mut *conn.log)
         };

@@ -32,7 +32,7 @@ use heuristics::Heuristics;
 use rds_proto::Time;
 
 use crate::clock::Clock;
-use crate::config::Config;
+use crate::config::ExtendedConfig;
 use crate::counters::Counters;
 use crate::events::Hub;
 use crate::links::Links;
@@ -54,7 +54,7 @@ pub(crate) struct Context {
     pub(crate) now: Time,
     pub(crate) clock: Box<dyn Clock>,
     pub(crate) random: fastrand::Rng,
-    pub(crate) config: Config,
+    pub(crate) config: ExtendedConfig,
     pub(crate) folder: Folder,
     pub(crate) heuristics: Heuristics,
     pub(crate) counters: Counters,

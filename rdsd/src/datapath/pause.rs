@@ -23,6 +23,12 @@ const LOG_FULL: u32 = 96 << 20;
 /// How often the transport is asked what it has delivered, while senders wait for that.
 const POLL_PERIOD: Duration = Duration::from_millis(1);
 
+/// Stops reading a connection until the next [`resume_all`].
+pub(crate) fn stop_reading(peers: &mut Peers, txn: &mut Txn, now: Time, id: ConnId) {
+    peers.paused.add(id, now);
+    peers.edit(id, txn).protocol.set_paused(true, now);
+}
+
 /// Stops reading a connection whose next message found no room at a port.
 pub(crate) fn begin(
     sockets: &mut Sockets,
@@ -32,8 +38,7 @@ pub(crate) fn begin(
     id: ConnId,
     port: u16,
 ) {
-    peers.paused.add(id, cx.now);
-    peers.edit(id, txn).protocol.set_paused(true, cx.now);
+    stop_reading(peers, txn, cx.now, id);
     let conn = &mut peers[id];
     let (received, start, key) = (conn.traffic.received.messages, conn.log().start(), conn.key());
     let same_host = conn.is_same_host();

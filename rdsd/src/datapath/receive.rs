@@ -1,8 +1,8 @@
 //! From a link's bytes to frames, and from each frame to whatever it is for.
 
-use rds_proto::Failure;
 use rds_proto::connection::Verdict;
 use rds_proto::wire::{HEADER_LEN, Header};
+use rds_proto::{Failure, PathKey};
 
 use super::deliver::{self, Arrival, Delivery};
 use super::heuristics::placement;
@@ -25,8 +25,10 @@ pub(crate) enum Progress {
     Deferred,
     /// The socket at this port has no room.
     Paused(u16),
-    /// The link's greeting, which is still in its inbox, is for this lane.
-    OtherLane(u8),
+    /// The connection holds its input, to keep a kernel's messages in order.
+    Held,
+    /// The link's greeting, which is still in its inbox, is for this lane and path.
+    OtherBranch(PathKey),
     /// The connection wants nothing more from this link.
     Abandoned,
     Failed(Failure),
@@ -44,6 +46,9 @@ pub(crate) fn read(
     last_chance: bool,
 ) -> Progress {
     let Link { id, conn, .. } = tables.links[key];
+    if tables.peers[conn].protocol().holds_input() && !last_chance {
+        return Progress::Held;
+    }
     let (used, stop) = take_frames(tables, txn, cx, key, last_chance);
     if used > 0 {
         tables.peers.edit(conn, txn).protocol.handle_activity(id, used, cx.now);
@@ -133,9 +138,9 @@ fn dispatch(
     let Link { kind, id: link, conn: id, .. } = tables.links[key];
     let mut arrival = None;
     if tables.links[key].in_handshake
-        && let Some(lane) = tables.peers[id].protocol().other_lane(Header::peek(bytes)?)
+        && let Some(branch) = tables.peers[id].protocol().other_branch(Header::peek(bytes)?)
     {
-        return Some(Progress::OtherLane(lane));
+        return Some(Progress::OtherBranch(branch));
     }
     loop {
         let header = Header::peek(bytes)?;
@@ -174,6 +179,10 @@ fn dispatch(
                 take_map(tables, cx, id, payload);
             }
             Verdict::Duplicate => cx.counters.recv_duplicates += 1,
+            Verdict::Done if conn.protocol.holds_input() && !last_chance => {
+                *bytes = rest;
+                return Some(Progress::Held);
+            }
             Verdict::Done => {}
             Verdict::Defer => return Some(Progress::Deferred),
             Verdict::Abandon => return Some(Progress::Abandoned),
@@ -188,7 +197,8 @@ fn dispatch(
 fn take_map(tables: &mut Tables, cx: &Context, id: ConnId, map: &[u8]) {
     let Tables { sockets, peers, .. } = tables;
     let key = peers[id].key();
-    // Over TCP only lane 0 carries maps, or an old one could overtake a newer one.
+    // An rdsd sends maps only on the base, or an old one could overtake a newer one. A kernel sends
+    // them on any path.
     if !peers[id].protocol().is_tcp_lane() {
         backpressure::take_map(sockets, cx, key.remote, map);
         peers.note_map(key);

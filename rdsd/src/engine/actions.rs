@@ -7,7 +7,7 @@ use rds_proto::transport::LinkId;
 use rds_proto::{DropReason, Failure, Time};
 
 use super::connections::{self, Sequences};
-use super::drops;
+use super::{drops, kernel_paths};
 use crate::datapath::heuristics::placement;
 use crate::datapath::receive::{self, Progress};
 use crate::datapath::{
@@ -48,10 +48,11 @@ fn carry_out(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: ConnId, a
     let committed = commit(tables, txn, cx);
     let Tables { sockets, peers, links } = tables;
     let (key, kind) = (peers[id].key(), peers[id].protocol().transport());
+    peers[id].store_features();
     let mut failed: Option<(LinkId, Failure)> = None;
     match action {
         Action::Dial => {
-            let result = links.dial(&committed, id, (key, kind), &cx.config.peers);
+            let result = links.dial(&committed, id, peers[id].protocol(), &cx.config.peers);
             peers.edit(id, txn).protocol.handle_dialled(result, cx.now);
         }
         Action::Accept(link) => {
@@ -67,6 +68,7 @@ fn carry_out(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: ConnId, a
             peers[id].expires = None;
             peers.tell_other_lanes(id, txn, None, cx.now);
             drops::note_up(&mut peers[id], cx, after);
+            kernel_paths::after_up(tables, txn, id);
             review_watchers(tables, txn, cx, id);
         }
         Action::HalfClose(link) => links.half_close(&committed, kind, link),
@@ -90,6 +92,9 @@ fn carry_out(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: ConnId, a
                     peer_notices::lost_state(tables, txn, cx, id, socket);
                     commit_if_full(tables, txn, cx);
                 }
+            }
+            if was_up {
+                kernel_paths::after_drop(tables, txn, id);
             }
         }
         Action::Forget => forget(tables, txn, cx, id),

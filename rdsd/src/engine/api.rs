@@ -10,10 +10,10 @@ use rds_proto::connection::{Connection, State};
 use rds_proto::{ConnKey, Failure, TransportKind};
 
 use super::{
-    Credentials, Engine, Fingerprint, Opened, SocketNumber, actions, addresses, closing, discard,
-    drops, inbound, opening, outbound, reconfigure, report, routes, sending, teardown,
+    Credentials, Engine, Fingerprint, Opened, SocketNumber, actions, addresses, choice, closing,
+    discard, drops, inbound, opening, outbound, reconfigure, report, routes, sending, teardown,
 };
-use crate::config::{Config, Error};
+use crate::config::{Config, Error, ExtendedConfig};
 use crate::datapath::commit;
 use crate::datapath::release::Why;
 use crate::table::SocketId;
@@ -24,8 +24,18 @@ impl Engine {
         &self.cx.config
     }
 
-    /// Runs on `new` from now on, or says why not and leaves everything as it was.
+    /// The same, with the keys of every release.
+    pub fn extended_config(&self) -> &ExtendedConfig {
+        &self.cx.config
+    }
+
+    /// [`Engine::reconfigure_extended`], with the added keys as they are.
     pub fn reconfigure(&mut self, new: Config) -> Result<(), Error> {
+        self.reconfigure_extended(ExtendedConfig { base: new, added: self.cx.config.added.clone() })
+    }
+
+    /// Runs on `new` from now on, or says why not and leaves everything as it was.
+    pub fn reconfigure_extended(&mut self, new: ExtendedConfig) -> Result<(), Error> {
         reconfigure::apply(&mut self.tables, &mut self.txn, &mut self.cx, new)?;
         self.follower.iter().for_each(|follower| follower(&self.cx.config));
         Ok(())
@@ -104,9 +114,9 @@ impl Engine {
     pub fn check_route(&mut self, number: SocketNumber, to: IpAddr) -> Result<(), Refusal> {
         let id = self.bound_id(number)?;
         let Self { tables, txn, cx, .. } = self;
-        let (conn, _) =
-            routes::for_socket(tables, txn, cx, id, to.to_canonical(), routes::Limit::Strict)?;
-        actions::run(tables, txn, cx, conn);
+        let choice =
+            choice::for_socket(tables, txn, cx, id, to.to_canonical(), routes::Limit::Strict)?;
+        actions::run(tables, txn, cx, choice.conn);
         Ok(())
     }
 
@@ -150,6 +160,7 @@ impl Engine {
     pub(crate) fn connections_carrying(&self, tos: u8) -> HashSet<ConnKey> {
         let carries = |conn: &&Connection| {
             let is_shared = conn.key().tos == 0
+                && !conn.is_branch()
                 && !conn.transport().is_rdma()
                 && conn.takes_lanes() != Some(true);
             conn.key().tos == tos || is_shared

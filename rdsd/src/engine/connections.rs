@@ -2,7 +2,7 @@
 
 use rds_ipc::shm::{MAX_DESTINATIONS, Routes};
 use rds_proto::connection::{Connection, Durable, Peer, Settings};
-use rds_proto::{ConnKey, DropReason, Failure, TransportKind};
+use rds_proto::{DropReason, Failure, PathKey, TransportKind};
 
 use crate::config::Config;
 use crate::datapath::{Context, Tables, backlog, backpressure, commit, commit_if_full, grants};
@@ -28,11 +28,16 @@ pub(super) fn stopping() -> Failure {
 pub(super) fn insert(
     tables: &mut Tables,
     cx: &mut Context,
-    (key, kind): (ConnKey, TransportKind),
+    (key, kind): (PathKey, TransportKind),
     durable: Durable,
     log: Log,
 ) -> ConnId {
-    let mut protocol = Connection::new(key, kind, settings(&cx.config), durable, cx.random.u64(..));
+    let (settings, seed) = (settings(&cx.config), cx.random.u64(..));
+    let mut protocol = Connection::new(key.conn, kind, settings, durable, seed).on_path(key.path);
+    let base = tables.peers.find(key.base()).filter(|_| protocol.is_branch());
+    let features = base.map_or(log.features(), |base| tables.peers[base].protocol().features());
+    protocol.set_features(features, cx.now);
+    protocol.set_wanted_paths(cx.config.added.tcp.paths, cx.now);
     if cx.stopping {
         protocol.shut_down(stopping(), cx.now);
     }
@@ -71,7 +76,8 @@ pub(super) fn remove(
     let Some(conn) = peers.remove(&committed, id, &cx.folder) else { return };
     let (key, wanted) = (conn.key(), conn.protocol().is_wanted());
     if sequences == Sequences::Kept && conn.protocol().durable().peer != Peer::Unknown {
-        peers.retired.keep(key, conn.log(), cx.config.limits.connections as usize, &cx.folder);
+        let limit = cx.config.limits.connections as usize;
+        peers.retired.keep(conn.path_key(), conn.log(), limit, &cx.folder);
     } else {
         cx.folder.remove(conn.log().id());
     }

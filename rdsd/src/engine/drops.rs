@@ -11,19 +11,24 @@ use crate::datapath::Context;
 use crate::links::Listeners;
 use crate::peers::Conn;
 
+/// Its path, unless that is 0.
+fn other_path(conn: &Conn) -> Option<u8> {
+    Some(conn.path_key().path).filter(|&path| path > 0)
+}
+
 pub(super) fn note_up(conn: &mut Conn, cx: &mut Context, after: Option<Duration>) {
     let (ConnKey { local, remote, tos }, transport) = (conn.key(), conn.protocol().transport());
     let down_ms = after.map(|after| after.as_millis() as u64);
     cx.counters.conn_up += 1;
     if std::mem::take(&mut conn.logged) {
         let peer = conn.protocol().durable().peer;
-        tracing::info!(%local, %remote, tos, %transport, %peer, down_ms, "connection up");
+        tracing::info!(%local, %remote, tos, path = other_path(conn), %transport, %peer, down_ms, "connection up");
     }
     cx.hub.publish(EventKind::Up { local, remote, tos, transport, down_ms });
 }
 
 pub(super) fn note_failure(conn: &mut Conn, cx: &mut Context, failure: Failure, was_up: bool) {
-    let ConnKey { local, remote, tos } = conn.key();
+    let (ConnKey { local, remote, tos }, path) = (conn.key(), other_path(conn));
     let history = conn.protocol().history();
     let alike = history.entries().rev().find(|entry| entry.failure.reason == failure.reason);
     let attempts = alike.map_or(1, |entry| entry.count);
@@ -36,11 +41,13 @@ pub(super) fn note_failure(conn: &mut Conn, cx: &mut Context, failure: Failure, 
     {
         conn.logged = true;
         if was_up {
-            tracing::warn!(%local, %remote, tos, reason, code, detail, suppressed, "connection dropped");
+            tracing::warn!(%local, %remote, tos, path, reason, code, detail, suppressed, "connection dropped");
         } else {
-            tracing::info!(%local, %remote, tos, reason, code, detail, attempts, suppressed, "attempt failed");
+            tracing::info!(%local, %remote, tos, path, reason, code, detail, attempts, suppressed, "attempt failed");
         }
     }
+    // An event has no field for the path.
+    let detail = path.map(|path| format!("path {path}: {detail}")).unwrap_or(detail);
     let reason = reason.to_owned();
     cx.hub.publish(if was_up {
         cx.counters.conn_reset += 1;

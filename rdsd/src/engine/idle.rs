@@ -13,7 +13,7 @@ use rds_proto::connection::Peer;
 use rds_proto::{ConnKey, DropReason, Time};
 use rustc_hash::FxHashSet;
 
-use super::{actions, teardown};
+use super::{actions, choice, lanes, teardown};
 use crate::datapath::{Context, Tables, backpressure, commit};
 use crate::peers::Conn;
 use crate::state::Txn;
@@ -34,6 +34,8 @@ const KEEP_ANSWERED: Duration = Duration::from_secs(300);
 const SWEEPS_PER_ROOM_REVIEW: u64 = 4;
 /// and between two searches of the sockets for the peers that they use.
 const SWEEPS_PER_SEARCH: u64 = 20;
+/// A socket that has stayed on another lane or path than its own tries to move this often.
+const SWEEPS_PER_MOVE: u64 = 10;
 
 #[derive(Debug, Default)]
 pub(super) struct IdleConnections {
@@ -42,10 +44,19 @@ pub(super) struct IdleConnections {
     up: u32,
 }
 
+/// The connections that need a closer look.
+#[derive(Debug, Default)]
+struct Visited {
+    watched: Vec<ConnId>,
+    down: Vec<ConnId>,
+    /// Those with other paths, or with sockets that belong on another.
+    branching: Vec<ConnId>,
+}
+
 impl IdleConnections {
     pub(super) fn review(&mut self, tables: &mut Tables, txn: &mut Txn, cx: &mut Context) {
         self.sweeps += 1;
-        let (watched, down) = self.visit_all(tables, txn, cx);
+        let Visited { watched, down, branching } = self.visit_all(tables, txn, cx);
         watched.into_iter().for_each(|id| actions::review_watchers(tables, txn, cx, id));
         let mut search = self.sweeps.is_multiple_of(SWEEPS_PER_SEARCH);
         for &id in &down {
@@ -70,19 +81,30 @@ impl IdleConnections {
                 );
             }
         }
+        branching.into_iter().for_each(|id| self.review_branching(tables, txn, cx, id));
     }
 
-    /// The one pass over all of them. Returns those that are watched, and those that are down.
-    fn visit_all(
-        &mut self,
-        tables: &mut Tables,
-        txn: &mut Txn,
-        cx: &mut Context,
-    ) -> (Vec<ConnId>, Vec<ConnId>) {
+    fn review_branching(&self, tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: ConnId) {
+        if !tables.peers.contains(id) {
+            return;
+        }
+        let (conn, key) = (&tables.peers[id], tables.peers[id].path_key());
+        if conn.branching.has_detours && self.sweeps.is_multiple_of(SWEEPS_PER_MOVE) {
+            choice::choose_again(tables, cx, key.conn);
+        }
+        if key.path > 0 {
+            lanes::close_if_surplus(tables, txn, cx, id);
+        } else if tables.peers[id].protocol().features().kernel_paths > 0 {
+            actions::tell(tables, txn, cx, id, |protocol, _| protocol.note_path_news());
+        }
+    }
+
+    /// The one pass over all of them.
+    fn visit_all(&mut self, tables: &mut Tables, txn: &mut Txn, cx: &mut Context) -> Visited {
         let committed = commit(tables, txn, cx);
         let Tables { sockets, peers, .. } = tables;
         let interval = HEARTBEAT_SPACING * std::mem::take(&mut self.up);
-        let (mut watched, mut down, mut changed) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut visited, mut changed) = (Visited::default(), Vec::new());
         for (id, conn) in peers.iter_mut() {
             conn.trim(&committed, &cx.folder);
             let (key, deadline) = (conn.key(), conn.protocol().deadline());
@@ -96,13 +118,17 @@ impl IdleConnections {
             );
             let protocol = conn.protocol();
             self.up += u32::from(protocol.primary().is_some());
-            watched.extend(is_watched.then_some(id));
-            down.extend((protocol.primary().is_none() && !conn.is_same_host()).then_some(id));
+            visited.watched.extend(is_watched.then_some(id));
+            visited
+                .down
+                .extend((protocol.primary().is_none() && !conn.is_same_host()).then_some(id));
+            let has_paths = conn.path_key().path > 0 || protocol.features().kernel_paths > 0;
+            visited.branching.extend((has_paths || conn.branching.has_detours).then_some(id));
             let has_work = protocol.owes_control() || protocol.has_grant_events();
             changed.extend((has_work || protocol.deadline() != deadline).then_some(id));
         }
         changed.into_iter().for_each(|id| _ = peers.pending.add(id));
-        (watched, down)
+        visited
     }
 }
 
@@ -118,7 +144,7 @@ fn rest_if_idle(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: ConnId
     {
         return false;
     }
-    let (remote, carried_maps) = (protocol.key().remote, !protocol.is_tcp_lane());
+    let (remote, carried_maps) = (protocol.key().remote, !protocol.is_branch());
     tables.peers.edit(id, txn).protocol.let_rest();
     // A sender that waits for one of the peer's ports may go on. Its message wakes the connection.
     let brings_maps =

@@ -1,81 +1,136 @@
-//! Lanes over TCP: when one may dial, how an incoming link finds its lane, and what becomes of a
-//! lane whose peer turns out to take none.
+//! Branches, which are the lanes and paths over TCP beside the base: when one may dial, how an
+//! incoming link finds its branch, and what becomes of one that is not wanted after all.
 
+use std::time::Duration;
+
+use rds_proto::connection::{Connection, Fanout};
 use rds_proto::transport::Greeting;
-use rds_proto::{ConnKey, DropReason};
+use rds_proto::{DropReason, PathKey};
 
 use super::routes::{self, Limit};
-use super::{actions, connections, drops, teardown};
+use super::{actions, choice, connections, drops, kernel_paths, teardown};
 use crate::datapath::{Context, Tables, commit, commit_if_full};
 use crate::links::Link;
 use crate::peers::Stuck;
 use crate::state::Txn;
 use crate::table::{ConnId, LinkKey};
 
-/// Has a lane that is down follow lane 0. It may be gone afterwards.
+/// A peer that has dialled a surplus path gets this long to use it.
+const SURPLUS_GRACE: Duration = Duration::from_secs(1);
+
+/// Has a branch that is down follow the base. It may be gone afterwards.
 pub(super) fn tend(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: ConnId) {
-    let lane = tables.peers[id].protocol();
-    if !lane.is_tcp_lane() || lane.primary().is_some() {
+    let branch = tables.peers[id].protocol();
+    if !branch.is_branch() || branch.primary().is_some() {
         return;
     }
-    let key = ConnKey { tos: 0, ..lane.key() };
-    let base = match tables.peers[id].has_messages() {
-        true => routes::wanted(tables, txn, cx, key, Limit::Stretched).ok(),
-        false => tables.peers.find(key),
+    let (key, has_messages) = (branch.path_key(), tables.peers[id].has_messages());
+    let base = match has_messages {
+        true => routes::wanted(tables, txn, cx, key.base(), Limit::Stretched).ok(),
+        false => tables.peers.find(key.base()),
     };
-    let up = base.filter(|&base| tables.peers[base].protocol().primary().is_some());
-    let takes_lanes = up.and_then(|base| tables.peers[base].protocol().takes_lanes());
-    tables.peers.edit(id, txn).protocol.set_base_lane_ready(takes_lanes == Some(true), cx.now);
-    match up {
-        Some(base) if takes_lanes == Some(false) => merge(tables, txn, cx, id, base),
-        None if base.is_none() && tables.peers[id].has_messages() => {
-            tables.peers.stalled.add(id, cx.now)
+    let Some(base) = base else {
+        tables.peers.edit(id, txn).protocol.set_base_lane_ready(false, cx.now);
+        if has_messages {
+            tables.peers.stalled.add(id, cx.now);
         }
-        _ => {}
+        return;
+    };
+    let features = tables.peers[base].protocol().features();
+    tables.peers.edit(id, txn).protocol.set_features(features, cx.now);
+
+    let (peers, fanout) = (&tables.peers, tables.peers[base].protocol().fanout());
+    let is_up = |id: ConnId| peers[id].protocol().primary().is_some();
+    let is_taken = fanout.map(|fanout| is_taken(peers[id].protocol(), fanout));
+    let ready = is_taken == Some(true)
+        && match key.path {
+            0 => is_up(base),
+            _ if features.numbers_paths => kernel_paths::may_dial(&peers[base]),
+            // Any link shows that the peer is still that rdsd.
+            _ => peers.lanes(key.conn).any(is_up) && (has_messages || !is_surplus(tables, id)),
+        };
+    let is_refused = is_taken == Some(false) && is_up(base) && !has_incoming_link(tables, id);
+    tables.peers.edit(id, txn).protocol.set_base_lane_ready(ready, cx.now);
+    if is_refused {
+        merge(tables, txn, cx, id, base);
     }
 }
 
-/// Moves a lane's messages to lane 0, and removes it.
-fn merge(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, lane: ConnId, base: ConnId) {
+/// A path that has carried messages keeps them if it can, as only its own sequences tell which of
+/// them the peer has.
+fn is_taken(branch: &Connection, fanout: Fanout) -> bool {
+    let PathKey { conn, path } = branch.path_key();
+    let paths = if branch.durable().synchronised { fanout.open_paths } else { fanout.paths };
+    (conn.tos == 0 || fanout.lanes) && (path < paths || is_kernel_path(branch, fanout))
+}
+
+fn is_kernel_path(branch: &Connection, fanout: Fanout) -> bool {
+    branch.features().numbers_paths && branch.path_key().path < fanout.open_paths
+}
+
+fn has_incoming_link(tables: &Tables, id: ConnId) -> bool {
+    let protocol = tables.peers[id].protocol();
+    let rows = protocol.links().filter_map(|link| tables.links.find(protocol.transport(), link));
+    rows.into_iter().any(|row| tables.links[row].in_handshake)
+}
+
+/// Whether it is a path to an rdsd, beyond those that new messages take.
+fn is_surplus(tables: &Tables, id: ConnId) -> bool {
+    let base = tables.peers.base_of(id).map(|base| tables.peers[base].protocol());
+    let fanout = base.filter(|base| !base.features().numbers_paths).and_then(Connection::fanout);
+    fanout.is_some_and(|fanout| tables.peers[id].path_key().path >= fanout.paths)
+}
+
+/// For the sweep: closes a surplus path once neither side has used it since the last call.
+pub(super) fn close_if_surplus(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: ConnId) {
+    let conn = &mut tables.peers[id];
+    let received = conn.traffic.received.messages;
+    let is_quiet = std::mem::replace(&mut conn.branching.received_at_sweep, received) == received
+        && !conn.has_messages()
+        && conn.accounts.is_empty()
+        && conn.protocol().connected_at().is_none_or(|at| cx.now - at >= SURPLUS_GRACE);
+    if is_quiet && is_surplus(tables, id) {
+        let failure = DropReason::Reconfigured.with("there are fewer paths now");
+        teardown::forget(tables, txn, cx, id, &failure);
+    }
+}
+
+/// Moves a branch's messages to the base, and removes it.
+fn merge(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, branch: ConnId, base: ConnId) {
     commit(tables, txn, cx);
-    while let Some([mut from, mut to]) = tables.peers.edit_both([lane, base], txn) {
+    while let Some([mut from, mut to]) = tables.peers.edit_both([branch, base], txn) {
         match to.take_from(&mut from, txn) {
             Ok(()) => commit_if_full(tables, txn, cx),
             Err(Stuck::Empty) => break,
-            Err(_) => return tables.peers.stalled.add(lane, cx.now),
+            Err(_) => return tables.peers.stalled.add(branch, cx.now),
         }
     }
-    teardown::destroy(
-        tables,
-        txn,
-        cx,
-        lane,
-        &DropReason::ConnDestroy.with("the peer takes no lanes"),
-    );
+    let failure = DropReason::ConnDestroy.with("the peer does not take this lane or path");
+    teardown::destroy(tables, txn, cx, branch, &failure);
+    choice::choose_again(tables, cx, tables.peers[base].key());
 }
 
-/// Takes an incoming link from lane 0, and gives it to the lane that its greeting names.
+/// Takes an incoming link from the base, and gives it to the branch that its greeting names.
 pub(super) fn hand_over(
     tables: &mut Tables,
     txn: &mut Txn,
     cx: &mut Context,
     row: LinkKey,
-    tos: u8,
+    key: PathKey,
 ) {
     let Link { kind, id: link, conn: base, .. } = tables.links[row];
-    let key = ConnKey { tos, ..tables.peers[base].key() };
-    let lane = routes::for_link(tables, txn, cx, kind, key);
-    // Making room for the lane may have removed lane 0, with its links.
+    let branch = routes::for_link(tables, txn, cx, kind, key);
+    // Making room for the branch may have removed the base, with its links.
     if tables.links.get(row).is_none() {
         return;
     }
     tables.peers.edit(base, txn).protocol.hand_over(link, cx.now);
-    match lane {
-        Ok(lane) => {
-            tables.links.move_to_lane(row, lane, tos);
+    match branch {
+        Ok(branch) => {
+            tables.links.move_to_branch(row, branch, key.conn.tos);
             tables.links.readable.add(row);
             let stopping = cx.stopping;
-            actions::tell(tables, txn, cx, lane, |protocol, now| {
+            actions::tell(tables, txn, cx, branch, |protocol, now| {
                 if stopping {
                     protocol.shut_down(connections::stopping(), now);
                 }
@@ -86,7 +141,7 @@ pub(super) fn hand_over(
         Err(why) => {
             let committed = commit(tables, txn, cx);
             actions::close_link(&committed, tables, base, link);
-            drops::note_refused_link(&mut tables.links.listeners, cx, key, why);
+            drops::note_refused_link(&mut tables.links.listeners, cx, key.conn, why);
         }
     }
 }

@@ -7,6 +7,7 @@
 mod actions;
 mod addresses;
 mod api;
+mod choice;
 mod closing;
 mod connections;
 mod discard;
@@ -14,6 +15,7 @@ mod drops;
 mod handle;
 mod idle;
 mod inbound;
+mod kernel_paths;
 mod lanes;
 mod opening;
 mod outbound;
@@ -40,7 +42,7 @@ use rds_proto::ports::PingPorts;
 use sweep::Sweep;
 
 use crate::clock::Clock;
-use crate::config::Config;
+use crate::config::{Config, ExtendedConfig};
 use crate::counters::Counters;
 use crate::datapath::heuristics::{Heuristic, Heuristics};
 use crate::datapath::{Context, Tables, commit, pause};
@@ -85,7 +87,7 @@ pub struct Engine {
 impl Engine {
     /// Takes over whatever the last daemon left in `folder`, and starts to listen.
     pub(crate) fn new(
-        config: Config,
+        config: ExtendedConfig,
         folder: Folder,
         hub: Hub,
         environment: Environment,

@@ -7,8 +7,8 @@ use std::net::IpAddr;
 
 use rds_proto::{ConnKey, DropReason, TransportKind};
 
-use super::{connections, outbound, teardown};
-use crate::config::{Config, Error};
+use super::{actions, connections, outbound, teardown};
+use crate::config::{Config, Error, ExtendedConfig};
 use crate::datapath::{Context, Tables};
 use crate::peers::Peers;
 use crate::sockets::Sockets;
@@ -19,7 +19,7 @@ pub(super) fn apply(
     tables: &mut Tables,
     txn: &mut Txn,
     cx: &mut Context,
-    new: Config,
+    new: ExtendedConfig,
 ) -> Result<(), Error> {
     check(tables, txn, cx, &new)?;
     let prepared = tables.links.prepare(&cx.config, &new)?;
@@ -40,6 +40,10 @@ pub(super) fn apply(
         tables.peers.reconfigure(timers, cx.now);
     }
     reset_outdated(tables, txn, cx, &old);
+    let paths = cx.config.added.tcp.paths;
+    for id in tables.peers.select(|_| paths != old.added.tcp.paths) {
+        actions::tell(tables, txn, cx, id, |protocol, now| protocol.set_wanted_paths(paths, now));
+    }
     // The linger time may be shorter now, and bonding may have addresses to put in place.
     tables.sockets.reaper.look_soon(cx.now);
     tables.links.listeners.retry_soon(cx.now);

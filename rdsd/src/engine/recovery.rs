@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use anyhow::Context as _;
 use rds_proto::connection::{Durable, Peer};
-use rds_proto::{ConnKey, DropReason, TransportKind};
+use rds_proto::{DropReason, PathKey, TransportKind};
 use rustc_hash::FxHashMap;
 
 use super::{closing, connections, discard};
@@ -20,7 +20,7 @@ use crate::table::{ConnId, SocketId};
 struct Found {
     /// By socket number, the charge of each segment that it has in logs and backlogs.
     charges: FxHashMap<u64, Vec<Charge>>,
-    backlogs: Vec<(ConnKey, Log)>,
+    backlogs: Vec<(PathKey, Log)>,
     /// The host has booted since the folder was last used.
     rebooted: bool,
 }
@@ -146,7 +146,8 @@ fn take_log(
     number: u64,
     found: &mut Found,
 ) -> io::Result<()> {
-    let (log, key, durable) = Log::open(&cx.folder, number)?;
+    let (log, conn, durable) = Log::open(&cx.folder, number)?;
+    let key = PathKey { conn, path: log.path() };
     if log.has_note(Note::Backlog) {
         found.backlogs.push((key, log));
     } else if log.has_note(Note::Retired) && log.is_empty() && found.rebooted {
@@ -183,7 +184,8 @@ fn take_backlogs(
             Some(id) => id,
             None => {
                 let durable = Durable::new(cx.random.u32(..));
-                let log = Log::create(&cx.folder, txn.journal().take_number(), key, &durable)?;
+                let log =
+                    Log::create_for_path(&cx.folder, txn.journal().take_number(), key, &durable)?;
                 take_connection(tables, txn, cx, (log, key, durable), false)?
             }
         };
@@ -202,15 +204,15 @@ fn take_backlogs(
     Ok(())
 }
 
-fn carrier(tables: &Tables, cx: &Context, key: ConnKey) -> Option<TransportKind> {
-    tables.links.listeners.transport_between(key.local, key.remote, &cx.config.peers).ok()
+fn carrier(tables: &Tables, cx: &Context, key: PathKey) -> Option<TransportKind> {
+    tables.links.listeners.transport_between(key.conn.local, key.conn.remote, &cx.config.peers).ok()
 }
 
 fn take_connection(
     tables: &mut Tables,
     txn: &mut Txn,
     cx: &mut Context,
-    (log, key, mut durable): (Log, ConnKey, Durable),
+    (log, key, mut durable): (Log, PathKey, Durable),
     rebooted: bool,
 ) -> io::Result<ConnId> {
     let (listeners, carrier) = (&tables.links.listeners, carrier(tables, cx, key));
@@ -228,7 +230,7 @@ fn take_connection(
     }
     // A connection that this configuration rules out keeps its messages, and its dialling says why
     // it cannot connect.
-    let served = listeners.serving(key.local).filter(|&kind| kind != TransportKind::Loop);
+    let served = listeners.serving(key.conn.local).filter(|&kind| kind != TransportKind::Loop);
     let kind = carrier.or(served).unwrap_or(cx.config.transport);
     let id = connections::insert(tables, cx, (key, kind), durable, log);
     let protocol = tables.peers.edit(id, txn).protocol;

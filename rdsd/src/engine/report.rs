@@ -90,7 +90,7 @@ pub(super) fn make(
     report.sockets = sockets.iter().map(socket).collect();
     report.sockets.sort_by_key(|socket| (socket.bound, socket.inode));
     let mut conns = peers.select(|_| true);
-    conns.sort_unstable_by_key(|&id| peers[id].key());
+    conns.sort_unstable_by_key(|&id| peers[id].path_key());
     let connection = |id| Detailed {
         base: connection_report(sockets, peers, links, id, calendar),
         details: connection_details(peers, id),
@@ -132,6 +132,7 @@ fn connection_details(peers: &Peers, id: ConnId) -> ConnectionDetails {
     details.paused_port = conn.paused_port();
     details.waiting_bytes = conn.backlogs().queued() as u64;
     details.waiting_ports = conn.backlogs().ports().take(WAITING_PORTS).collect();
+    details.path = conn.path_key().path;
     details.dormant = conn.is_unused();
     details
 }

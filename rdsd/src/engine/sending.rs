@@ -3,13 +3,18 @@
 use rds_ipc::control::RefusalCode;
 use rds_ipc::shm::record::Incoming;
 
+use super::choice::{self, Choice};
 use super::discard::{self, Filter};
-use super::routes::{self, Limit};
+use super::routes::Limit;
 use crate::datapath::admit::{self, Drain, Stop, Unrouted};
 use crate::datapath::{Context, Tables, commit, commit_if_full, deliver};
 use crate::sockets::{DAMAGED, Fault};
 use crate::state::Txn;
 use crate::table::SocketId;
+
+const NO_CONNECTION: &str = "no connection can be made for its next message";
+/// This is brief and no fault, so it is neither counted nor logged.
+const MOVING: &str = "it is moving to another lane or path";
 
 /// Moves a socket's messages into logs, and commits. With a filter it takes all that are there,
 /// and discards those that match.
@@ -40,8 +45,10 @@ pub(super) fn drain(
         Stop::NoRoom(cause) => Some(cause),
         Stop::Done | Stop::Ask(_) => None,
     };
-    cx.counters.send_stalls += u64::from(cause.is_some());
+    let is_fault = cause.is_some_and(|cause| cause != MOVING);
+    cx.counters.send_stalls += u64::from(is_fault);
     if tables.sockets.set_stalled(id, cause, cx.now)
+        && is_fault
         && let Some(suppressed) = cx.throttle.admit(cx.now)
     {
         let (bound, cause) = (drain.source, cause.unwrap_or_default());
@@ -62,15 +69,18 @@ fn in_order(
     commit(tables, txn, cx);
     loop {
         match admit::copy(&mut tables.sockets, &mut tables.peers, txn, cx, drain) {
-            Stop::Ask(message) if decide(tables, txn, cx, drain, message, filter) => {}
-            Stop::Ask(_) => return Stop::NoRoom("no connection can be made for its next message"),
+            Stop::Ask(message) => {
+                if let Err(cause) = decide(tables, txn, cx, drain, message, filter) {
+                    return Stop::NoRoom(cause);
+                }
+            }
             stop => return stop,
         }
         commit_if_full(tables, txn, cx);
     }
 }
 
-/// Routes the next message, or discards it. `false` if it must wait for a connection.
+/// Routes the next message, or discards it. The error is why it must wait.
 #[cold]
 fn decide(
     tables: &mut Tables,
@@ -79,16 +89,18 @@ fn decide(
     drain: &mut Drain,
     message: Unrouted,
     filter: Option<Filter>,
-) -> bool {
+) -> Result<(), &'static str> {
     let to = message.destination();
     if let Some(filter) = filter.filter(|filter| filter.matches(to)) {
         *filter.why.counter(&mut cx.counters) += 1;
         admit::skip(&mut tables.sockets, txn, cx, drain, message);
-        return true;
+        return Ok(());
     }
-    match routes::for_socket(tables, txn, cx, drain.socket, to.ip(), Limit::Stretched) {
-        Ok(route) => {
-            admit::route(&mut tables.sockets, txn, drain, message, route);
+    match choice::for_socket(tables, txn, cx, drain.socket, to.ip(), Limit::Stretched) {
+        // A filter has to see every message now.
+        Ok(Choice { may_wait: true, .. }) if filter.is_none() => return Err(MOVING),
+        Ok(Choice { conn, detour, .. }) => {
+            admit::route(&mut tables.sockets, txn, drain, message, (conn, detour));
             tables.sockets.note_peer(drain.socket, to.ip());
         }
         Err(refusal) if refusal.code == RefusalCode::Unreachable => {
@@ -100,9 +112,9 @@ fn decide(
             deliver::report(&mut tables.sockets, &mut tables.links, txn, cx, drain.socket, what);
             admit::skip(&mut tables.sockets, txn, cx, drain, message);
         }
-        Err(_) => return false,
+        Err(_) => return Err(NO_CONNECTION),
     }
-    true
+    Ok(())
 }
 
 /// Discards a socket's messages that match a filter, in logs, backlogs and its ring.

@@ -1,7 +1,7 @@
 //! What a connection needs now and then before its log is written: grants, backlogs, deadlines, a
-//! pause, or a reason to dial.
+//! pause, its other paths, or a reason to dial.
 
-use super::{actions, discard, lanes};
+use super::{actions, choice, discard, kernel_paths, lanes};
 use crate::datapath::release::Why;
 use crate::datapath::{Context, Tables, backlog, commit, commit_if_full, expiry, grants, pause};
 use crate::state::Txn;
@@ -30,6 +30,14 @@ pub(super) fn tend(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: Con
     // On one host, a request is answered in the next pass.
     if tables.peers[id].protocol().has_grant_events() {
         tables.peers.pending.add(id);
+    }
+    if tables.peers[id].protocol().has_path_news() {
+        tables.peers.edit(id, txn).protocol.take_path_news();
+        tables.peers[id].store_features();
+        if tables.peers.base_of(id) == Some(id) {
+            kernel_paths::tend(tables, txn, cx, id);
+            choice::review_fanout(tables, cx, id);
+        }
     }
     lanes::tend(tables, txn, cx, id);
     actions::run(tables, txn, cx, id);

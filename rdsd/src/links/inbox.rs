@@ -3,12 +3,12 @@
 //! Reads go into large buffers that links take from a pool. A link keeps one only while it has
 //! much of a frame in it, so an idle link costs next to nothing.
 
-use rds_proto::wire::{HEADER_LEN, Header, MAX_PAYLOAD};
+use rds_proto::wire::{HEADER_LEN, Header, MAX_RECEIVED_PAYLOAD};
 
 /// What a read asks for, unless a longer frame has begun.
 const READ_SIZE: usize = 256 << 10;
 /// The longest frame, and the header after it.
-const BUFFER: usize = MAX_PAYLOAD + 2 * HEADER_LEN;
+const BUFFER: usize = MAX_RECEIVED_PAYLOAD + 2 * HEADER_LEN;
 /// Up to this much is copied out, so that the buffer can go back to the pool.
 const SMALL: usize = 16 << 10;
 const SPARE_BUFFERS: usize = 8;

@@ -12,9 +12,10 @@ use std::net::IpAddr;
 use std::ops::{Index, IndexMut};
 
 pub(crate) use inbox::{Inbox, Pool};
+use rds_proto::connection::Connection;
 use rds_proto::transport::{Capabilities, Event, LinkId, LinkInfo};
 use rds_proto::wire::HEADER_LEN;
-use rds_proto::{ConnKey, DropReason, Failure, Time, TransportKind};
+use rds_proto::{DropReason, Failure, Time, TransportKind};
 pub(crate) use routes::Listeners;
 use rustc_hash::FxHashMap;
 use slotmap::SlotMap;
@@ -131,16 +132,26 @@ impl Links {
         &mut self,
         _: &Committed<'_>,
         conn: ConnId,
-        (key, kind): (ConnKey, TransportKind),
+        protocol: &Connection,
         allowed: &config::Peers,
     ) -> Result<LinkId, Failure> {
+        let (key, kind) = (protocol.key(), protocol.transport());
         let routed = self.listeners.key_for(key.local, key.remote, key.tos, allowed);
         let routed = routed.map_err(|refusal| DropReason::ConnConnectFail.with(refusal))?;
         let Some(transport) = self.transports.find(kind).filter(|_| routed == key) else {
             let why = format_args!("{kind} has no lane {}", key.tos);
             return Err(DropReason::ConnConnectFail.with(why));
         };
-        transport.connect(key).inspect(|&id| self.insert(kind, id, conn, false))
+        let dialled = match protocol.path_to_dial() {
+            Some(path) => transport.connect_path(key, path),
+            None => transport.connect(key),
+        };
+        dialled.inspect(|&id| self.insert(kind, id, conn, false))
+    }
+
+    /// The path that the port of an incoming link names, which need not have a row.
+    pub(crate) fn path_of(&mut self, kind: TransportKind, id: LinkId) -> u8 {
+        self.transports.get(kind).path_of(id)
     }
 
     pub(crate) fn accept(
@@ -152,8 +163,8 @@ impl Links {
         self.transports.get(kind).accept(id)
     }
 
-    /// Gives an incoming TCP link to the connection of the lane that its greeting has named.
-    pub(crate) fn move_to_lane(&mut self, key: LinkKey, conn: ConnId, tos: u8) {
+    /// Gives an incoming TCP link to the connection of the branch that its greeting has named.
+    pub(crate) fn move_to_branch(&mut self, key: LinkKey, conn: ConnId, tos: u8) {
         let link = &mut self.rows[key];
         link.conn = conn;
         self.transports.get(link.kind).set_tos(link.id, tos);

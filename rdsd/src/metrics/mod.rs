@@ -11,8 +11,7 @@ use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet, prometheus_text
 use prometheus_client::metrics::MetricType::{self, Counter, Gauge};
 use prometheus_client::registry::Registry;
 use rds_ipc::control::{
-    ConnectionReport, ConnectionState, DetailedConnection, DetailedReport, PortState, Report,
-    SocketReport,
+    ConnectionState, DetailedConnection, DetailedReport, PortState, Report, SocketReport,
 };
 use rds_proto::DropReason;
 use rds_text::escape;
@@ -70,13 +69,17 @@ fn amount(number: u64) -> Option<f64> {
     Some(number as f64)
 }
 
-fn labels_of(connection: &ConnectionReport) -> Labels {
-    vec![
+/// Path 0 has no label for that, so a connection's series stay the same when it gains paths.
+fn labels_of(connection: &DetailedConnection) -> Labels {
+    let path = connection.details.path;
+    let mut labels = vec![
         ("local", connection.local.to_string()),
         ("remote", connection.remote.to_string()),
         ("tos", connection.tos.to_string()),
         ("transport", connection.transport.to_string()),
-    ]
+    ];
+    labels.extend((path > 0).then(|| ("path", path.to_string())));
+    labels
 }
 
 struct Output<'a>(DescriptorEncoder<'a>);

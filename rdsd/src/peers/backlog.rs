@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use rds_proto::ConnKey;
+use rds_proto::PathKey;
 use rds_proto::connection::{Durable, Peer};
 
 use crate::state::{Advance, Committed, Folder, Log, Transaction, Txn};
@@ -100,7 +100,7 @@ impl Backlogs {
     /// Call [`Self::take_sequences`] for what is added.
     pub(crate) fn tail(
         &mut self,
-        (key, port): (ConnKey, u16),
+        (key, port): (PathKey, u16),
         size: usize,
         folder: &Folder,
         txn: &mut Txn,

@@ -9,9 +9,9 @@ use rds_proto::connection::{Action, Connection, Flight, Settings};
 use rds_proto::cursor::{MAX_SEGMENTS, SendCursor, Stamped};
 use rds_proto::grants::Event;
 use rds_proto::wire::{Header, flag};
-use rds_proto::{ConnKey, Time, TransportKind};
+use rds_proto::{ConnKey, PathKey, Time, TransportKind};
 
-use super::{Backlogs, Expiry, Pause};
+use super::{Backlogs, Branching, Expiry, Pause};
 use crate::state::{Advance, Committed, Folder, Log, Origin, is_underused};
 use crate::throttle::Throttle;
 
@@ -55,6 +55,7 @@ pub(crate) struct Conn {
     pub(crate) corked: bool,
     pub(crate) pause: Option<Box<Pause>>,
     pub(crate) expiry: Expiry,
+    pub(crate) branching: Branching,
     /// The local ports whose ledgers know of it.
     pub(crate) accounts: BTreeSet<u16>,
     /// When to forget it, if it is kept only so that its drops can be seen.
@@ -106,6 +107,7 @@ impl Conn {
             corked: false,
             pause: None,
             expiry,
+            branching: Branching::default(),
             accounts: BTreeSet::new(),
             expires: None,
             throttle: Throttle::default(),
@@ -146,6 +148,18 @@ impl Conn {
         self.protocol.key()
     }
 
+    #[inline]
+    pub(crate) fn path_key(&self) -> PathKey {
+        self.protocol.path_key()
+    }
+
+    /// Stores what the peer has shown of itself. Branches take that from their base.
+    pub(crate) fn store_features(&self) {
+        if !self.protocol.is_branch() {
+            self.log.set_features(self.protocol.features());
+        }
+    }
+
     /// Whether both of its addresses are this daemon's, so that it has no link.
     #[inline]
     pub(crate) fn is_same_host(&self) -> bool {
@@ -157,12 +171,10 @@ impl Conn {
         if self.is_same_host() { self.key().remote } else { self.key().local }
     }
 
-    /// Whether it sends the congestion map of a local address. Over TCP only lane 0 does, or an old
-    /// map could overtake a newer one.
+    /// Whether it sends the congestion map of a local address. Over TCP only the base does, or an
+    /// old map could overtake a newer one.
     pub(super) fn carries_map_of(&self, local: IpAddr) -> bool {
-        self.key().local == local
-            && self.protocol.primary().is_some()
-            && !self.protocol.is_tcp_lane()
+        self.key().local == local && self.protocol.primary().is_some() && !self.protocol.is_branch()
     }
 
     /// Whether it is down, and will be forgotten unless something comes to need it.
@@ -186,7 +198,8 @@ impl Conn {
             || self.expiry.earliest.is_some()
             || self.pause.is_some()
             || protocol.is_dormant()
-            || protocol.is_tcp_lane() && protocol.primary().is_none()
+            || protocol.has_path_news()
+            || protocol.is_branch() && protocol.primary().is_none()
     }
 
     pub(crate) fn poll_grant_event(&mut self) -> Option<Event> {
@@ -272,7 +285,7 @@ impl Conn {
 
     /// A new primary link gets a congestion map, and then the whole log.
     pub(crate) fn start_link(&mut self) {
-        (self.cursor, self.owes_map) = (SendCursor::new(&self.log), !self.protocol.is_tcp_lane());
+        (self.cursor, self.owes_map) = (SendCursor::new(&self.log), !self.protocol.is_branch());
     }
 
     /// Chooses the segments for the next write, and puts the acknowledgement in their headers.

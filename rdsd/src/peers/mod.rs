@@ -1,6 +1,7 @@
-//! The table of peers: one connection for each local address, peer address and lane.
+//! The table of peers: one connection for each local address, peer address, lane and path.
 
 mod backlog;
+mod branching;
 mod conn;
 mod expiry;
 mod lanes;
@@ -13,13 +14,14 @@ use std::net::IpAddr;
 use std::ops::{Index, IndexMut};
 
 pub(crate) use backlog::Backlogs;
+pub(crate) use branching::{Branching, Merge};
 pub(crate) use conn::{Conn, ConnEdit};
 use expiry::Expiry;
 pub(crate) use pause::Pause;
 pub(crate) use queues::{Place, Queue, Stuck};
 use rds_proto::connection::{Action, Connection, Settings};
 use rds_proto::ports::PingPorts;
-use rds_proto::{ConnKey, Time};
+use rds_proto::{PathKey, Time};
 use retired::Retired;
 use slotmap::SlotMap;
 
@@ -33,13 +35,13 @@ pub(crate) const TIMER_GRANULARITY: u64 = 50_000_000;
 #[derive(Debug)]
 pub(crate) struct Peers {
     rows: SlotMap<ConnId, Conn>,
-    by_key: BTreeMap<ConnKey, ConnId>,
+    by_key: BTreeMap<PathKey, ConnId>,
     timers: BTreeSet<(Time, ConnId)>,
     /// Connections that may have an action to carry out, or something to free or write.
     pub(crate) pending: Worklist<ConnId>,
-    /// Connections whose next message found no room at its socket.
+    /// Connections whose next message found no room at its socket, or that hold their input.
     pub(crate) paused: RetryList<ConnId>,
-    /// Connections with messages that wait for space in a log.
+    /// Connections that wait for space in a log, or for the next step in merging their paths.
     pub(crate) stalled: RetryList<ConnId>,
     pub(crate) retired: Retired,
     pub(crate) ping_ports: PingPorts,
@@ -71,7 +73,7 @@ impl Peers {
         self.rows.contains_key(id)
     }
 
-    pub(crate) fn find(&self, key: ConnKey) -> Option<ConnId> {
+    pub(crate) fn find(&self, key: PathKey) -> Option<ConnId> {
         self.by_key.get(&key).copied()
     }
 
@@ -123,7 +125,7 @@ impl Peers {
     }
 
     pub(crate) fn insert(&mut self, protocol: Connection, log: Log) -> ConnId {
-        let key = protocol.key();
+        let key = protocol.path_key();
         let id = self.rows.insert(Conn::new(protocol, log));
         self.by_key.insert(key, id);
         self.pending.add(id);
@@ -138,7 +140,7 @@ impl Peers {
         folder: &Folder,
     ) -> Option<Conn> {
         let mut conn = self.rows.remove(id)?;
-        self.by_key.remove(&conn.key());
+        self.by_key.remove(&conn.path_key());
         conn.scheduled.inspect(|&at| _ = self.timers.remove(&(at, id)));
         [&mut self.pending, &mut self.paused.ids, &mut self.stalled.ids]
             .into_iter()

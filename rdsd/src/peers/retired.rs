@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use rds_proto::ConnKey;
+use rds_proto::PathKey;
 use rds_proto::connection::Durable;
 
 use crate::state::{FileId, Folder, Log, Note};
@@ -13,13 +13,13 @@ use crate::state::{FileId, Folder, Log, Note};
 #[derive(Debug, Default)]
 pub(crate) struct Retired {
     /// Each file, with its place in the order of retirement.
-    files: BTreeMap<ConnKey, (u64, FileId)>,
+    files: BTreeMap<PathKey, (u64, FileId)>,
     count: u64,
 }
 
 impl Retired {
     /// Keeps an empty log's file. With more than `limit` of them, the oldest is deleted.
-    pub(crate) fn keep(&mut self, key: ConnKey, log: &Log, limit: usize, folder: &Folder) {
+    pub(crate) fn keep(&mut self, key: PathKey, log: &Log, limit: usize, folder: &Folder) {
         log.set_note(Note::Retired, true);
         self.count += 1;
         self.files.insert(key, (self.count, log.id())).inspect(|&(_, file)| folder.remove(file));
@@ -30,7 +30,7 @@ impl Retired {
         }
     }
 
-    pub(crate) fn discard(&mut self, key: ConnKey, folder: &Folder) {
+    pub(crate) fn discard(&mut self, key: PathKey, folder: &Folder) {
         self.files.remove(&key).inspect(|&(_, file)| folder.remove(file));
     }
 
@@ -38,7 +38,7 @@ impl Retired {
     /// unless it is damaged or gone.
     pub(crate) fn revive(
         &mut self,
-        key: ConnKey,
+        key: PathKey,
         folder: &Folder,
     ) -> std::io::Result<Option<(Log, Durable)>> {
         let Some(&(_, file)) = self.files.get(&key) else { return Ok(None) };

@@ -10,7 +10,7 @@ use strum::IntoEnumIterator;
 
 use super::clock::HostClock;
 use super::transports;
-use crate::config::Config;
+use crate::config::{Config, ExtendedConfig};
 use crate::datapath::heuristics::Heuristic;
 use crate::engine::{Engine, Environment};
 use crate::events::Hub;
@@ -30,6 +30,16 @@ impl Engine {
     /// caller must [`step`](Self::step) the engine.
     pub fn start_with(
         config: Config,
+        folder: Folder,
+        hub: Hub,
+        given: Vec<(TransportKind, Box<dyn Transport>)>,
+    ) -> anyhow::Result<Self> {
+        Self::start_extended(config.into(), folder, hub, given)
+    }
+
+    /// The same, with the keys of every release.
+    pub fn start_extended(
+        config: ExtendedConfig,
         folder: Folder,
         hub: Hub,
         given: Vec<(TransportKind, Box<dyn Transport>)>,

@@ -11,7 +11,7 @@ use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::cli::{self, Cli};
-use crate::config::{self, Config};
+use crate::config::{self, ExtendedConfig};
 use crate::control::{self, Listener, Services};
 use crate::engine::{Engine, Handle};
 use crate::events::Hub;
@@ -28,7 +28,7 @@ const MISCONFIGURED: u8 = 2;
 /// The whole program.
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
-    let config = match cli.load() {
+    let config = match cli.load_extended() {
         Ok(config) => config,
         Err(error) => {
             eprintln!("rdsd: {error}");
@@ -36,7 +36,8 @@ pub fn main() -> ExitCode {
         }
     };
     if cli.check_config {
-        return cli::print_config(&config).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+        return cli::print_extended_config(&config)
+            .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
     let activated = systemd::Activated::take();
     let _logging = logging::init(&config.log);
@@ -49,7 +50,11 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn run(cli: Cli, config: Config, activated: Option<systemd::Activated>) -> anyhow::Result<()> {
+fn run(
+    cli: Cli,
+    config: ExtendedConfig,
+    activated: Option<systemd::Activated>,
+) -> anyhow::Result<()> {
     // Each socket and each link takes a descriptor.
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most, most).context("cannot raise the descriptor limit")?;
@@ -59,7 +64,7 @@ fn run(cli: Cli, config: Config, activated: Option<systemd::Activated>) -> anyho
 
 async fn serve(
     cli: Cli,
-    config: Config,
+    config: ExtendedConfig,
     activated: Option<systemd::Activated>,
 ) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) =
@@ -81,7 +86,7 @@ async fn serve(
         );
     }
     let (hub, settings) = (Hub::default(), config.socket.clone());
-    let engine = Handle::new(Engine::start(config, folder, hub.clone())?);
+    let engine = Handle::new(Engine::start_extended(config, folder, hub.clone(), Vec::new())?);
     let live = Rc::new(Live::start(cli, engine.clone(), hub.clone())?);
     engine.follow_addresses();
     let (file, listener) = match activated {

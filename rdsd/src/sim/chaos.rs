@@ -16,7 +16,7 @@ use super::setup::{any_wiring, config, socket, two_of};
 use super::world::{Stack, World};
 use super::{Host, MAX_HOSTS, MICROSECOND, MILLISECOND, SECOND, Tally};
 use super::{between, explore_fully, host_of, span};
-use crate::config::Config;
+use crate::config::{Config, ExtendedConfig};
 use crate::datapath::heuristics::Heuristic;
 
 /// Time for a heartbeat to time out, an attempt to hang, and the longest wait after that; or for
@@ -32,6 +32,10 @@ fn vary_timers(config: &mut Config, rng: &mut Rng) {
     reconnect.timeout = span(rng, 300 * MILLISECOND, 4 * SECOND);
 }
 
+fn vary_paths(config: &mut ExtendedConfig, rng: &mut Rng) {
+    config.added.tcp.paths = [1, 2, 3, 8][rng.usize(..4)];
+}
+
 /// Buffers are small, so that senders block and ports congest.
 fn any_daemon(host: Host, kind: TransportKind, longest: usize, rng: &mut Rng) -> Stack {
     let mut daemon = Daemon::new(config(host, kind));
@@ -42,6 +46,7 @@ fn any_daemon(host: Host, kind: TransportKind, longest: usize, rng: &mut Rng) ->
     if rng.bool() {
         vary_timers(config, rng);
     }
+    vary_paths(config, rng);
     daemon.without = Heuristic::iter().filter(|_| rng.u8(..4) == 0).collect();
     Stack::Rdsd(Box::new(daemon))
 }
@@ -142,18 +147,19 @@ impl Chaos {
                 vec![Fault::Cancel(self.any_socket(), to)]
             }
             _ => {
-                self.change_timers(host);
+                self.change_settings(host);
                 Vec::new()
             }
         }
     }
 
-    fn change_timers(&mut self, host: Host) {
+    fn change_settings(&mut self, host: Host) {
         let Some(daemon) = self.world.daemon(host) else { return };
         vary_timers(&mut daemon.config, &mut self.rng);
+        vary_paths(&mut daemon.config, &mut self.rng);
         let config = daemon.config.clone();
         // A daemon that is stopping refuses, and the next one starts with it.
-        self.world.call(host, |engine| engine.reconfigure(config));
+        self.world.call(host, |engine| engine.reconfigure_extended(config));
     }
 }
 

@@ -7,7 +7,7 @@ use tempfile::TempDir;
 use super::app::is_ready;
 use super::environment::{self, SharedNet};
 use super::{Host, Tally};
-use crate::config::Config;
+use crate::config::{Config, ExtendedConfig};
 use crate::datapath::heuristics::Heuristic;
 use crate::engine::Engine;
 use crate::events::Hub;
@@ -29,7 +29,7 @@ const NEVER: [&str; 6] = [
 pub struct Killed;
 
 pub struct Daemon {
-    pub config: Config,
+    pub config: ExtendedConfig,
     pub without: Vec<Heuristic>,
     /// Crash points that it passes before it is killed.
     pub crash_after: u64,
@@ -51,7 +51,7 @@ fn new_folder() -> TempDir {
 impl Daemon {
     pub fn new(config: Config) -> Self {
         Self {
-            config,
+            config: config.into(),
             without: Vec::new(),
             crash_after: u64::MAX,
             next_crash_after: u64::MAX,

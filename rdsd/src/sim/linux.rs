@@ -272,6 +272,8 @@ impl Conn {
     /// Deals with the parts of a frame that are the connection's, and says if a message is left.
     fn is_news(&mut self, net: &Net, header: &Header, payload: &[u8]) -> bool {
         assert!(!header.has(flag::REPORT | flag::UNDELIVERED), "Linux was sent {header:?}");
+        let ([5, _, _, first_unknown, ..] | [first_unknown, ..]) = header.extensions;
+        assert_eq!(first_unknown, 0, "Linux was sent an extension that it lacks: {header:?}");
         if !net.is_tcp() {
             self.queue
                 .retain(|queued| queued.ends_at.is_none() || queued.header.sequence > header.ack);

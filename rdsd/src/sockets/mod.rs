@@ -5,6 +5,7 @@ mod files;
 mod maps;
 mod reaper;
 mod receive;
+mod routes;
 mod send;
 mod signals;
 mod socket;

@@ -78,7 +78,7 @@ pub(crate) struct Charge {
 pub(crate) struct Route {
     pub(crate) address: u128,
     pub(crate) conn: ConnId,
-    /// It is lane 0 in place of the socket's own. The choice is made again when the slot is empty.
+    /// It is not the socket's own lane and path. The choice is made again when the slot is empty.
     pub(crate) detour: bool,
 }
 

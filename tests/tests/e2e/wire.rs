@@ -3,7 +3,7 @@
 use proptest::option;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use rds_proto::wire::{Extensions, HEADER_LEN, Header, Identity, MAP_LEN, MAX_PAYLOAD};
+use rds_proto::wire::{Extensions, HEADER_LEN, Header, Identity, MAP_LEN};
 
 fn header() -> impl Strategy<Value = Header> {
     any::<[u8; HEADER_LEN]>().prop_map(|bytes| *Header::peek(&bytes).unwrap())
@@ -11,7 +11,7 @@ fn header() -> impl Strategy<Value = Header> {
 
 /// Mostly small bytes, so that known types turn up.
 fn space() -> impl Strategy<Value = [u8; 16]> {
-    proptest::array::uniform16(prop_oneof![6 => 0..9u8, 1 => Just(0x52), 1 => any::<u8>()])
+    proptest::array::uniform16(prop_oneof![6 => 0..10u8, 1 => Just(0x52), 1 => any::<u8>()])
 }
 
 proptest! {
@@ -45,9 +45,9 @@ proptest! {
     fn only_lengths_that_rds_sends_are_followed(
         header in header(),
         flags in 0..4u8,
-        len in prop_oneof![any::<u32>(), 8190..8195u32, 1_048_574..1_048_579u32],
+        len in prop_oneof![any::<u32>(), 8190..8195u32, 1_048_574..1_048_579u32, 1_052_670..1_052_675u32],
     ) {
-        let allowed = if flags == 1 { len as usize == MAP_LEN } else { len as usize <= MAX_PAYLOAD };
+        let allowed = if flags == 1 { len as usize == MAP_LEN } else { len <= (1 << 20) + 4096 };
         let checked = Header { flags, len: len.into(), ..header }.check();
         prop_assert_eq!(checked.ok(), allowed.then_some(len as usize));
     }
@@ -80,6 +80,16 @@ proptest! {
         prop_assert_eq!(Extensions::parse(&space), probe);
         prop_assert_eq!((space[0], [space[1], space[2]]), (5, paths.to_be_bytes()));
         prop_assert!(space[3] >= 16);
+    }
+
+    #[test]
+    fn the_extensions_of_newer_kernels_are_skipped(paths: u16, filler: u8) {
+        for (kind, size) in [(4, 8), (8, 1), (9, 8)] {
+            let mut space = [filler; 16];
+            space[0] = kind;
+            space[1 + size..5 + size].copy_from_slice(&[5, (paths >> 8) as u8, paths as u8, 0]);
+            prop_assert_eq!(Extensions::parse(&space).paths, Some(paths));
+        }
     }
 
     #[test]

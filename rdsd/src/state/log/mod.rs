@@ -23,10 +23,10 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rds_ipc::shm::{self, Head, QueueFile, QueuePage, Ring};
-use rds_proto::ConnKey;
 use rds_proto::connection::{Durable, Stamp};
 use rds_proto::cursor::{Content, SegmentView, SendLog};
-use rds_proto::wire::{HEADER_LEN, Header, flag};
+use rds_proto::wire::{HEADER_LEN, Header, MAX_PATHS, flag};
+use rds_proto::{ConnKey, PathKey};
 use zerocopy::{FromBytes, IntoBytes};
 
 use self::append::Open;
@@ -80,6 +80,15 @@ impl Log {
         key: ConnKey,
         durable: &Durable,
     ) -> io::Result<Self> {
+        Self::create_for_path(folder, number, key.into(), durable)
+    }
+
+    pub(crate) fn create_for_path(
+        folder: &Folder,
+        number: u64,
+        key: PathKey,
+        durable: &Durable,
+    ) -> io::Result<Self> {
         Self::create_with_notes(folder, number, key, durable, 0)
     }
 
@@ -87,7 +96,7 @@ impl Log {
     pub(crate) fn create_backlog(
         folder: &Folder,
         number: u64,
-        key: ConnKey,
+        key: PathKey,
         durable: &Durable,
     ) -> io::Result<Self> {
         Self::create_with_notes(folder, number, key, durable, Note::Backlog as u64)
@@ -96,7 +105,7 @@ impl Log {
     fn create_with_notes(
         folder: &Folder,
         number: u64,
-        key: ConnKey,
+        PathKey { conn: key, path }: PathKey,
         durable: &Durable,
         notes: u64,
     ) -> io::Result<Self> {
@@ -104,7 +113,7 @@ impl Log {
             page.notes.store(notes, Relaxed);
             page.local.set(key.local);
             page.remote.set(key.remote);
-            page.tos.store(key.tos.into(), Relaxed);
+            page.tos.store(u16::from_le_bytes([key.tos, path]).into(), Relaxed);
             page.durable
                 .iter()
                 .zip(encode(durable))
@@ -134,6 +143,9 @@ impl Log {
         let unicast = shm::address::is_unicast(key.local) && shm::address::is_unicast(key.remote);
         if !unicast || key.local.is_ipv4() != key.remote.is_ipv4() {
             return Err(damaged("its addresses make no sense"));
+        }
+        if log.path() >= MAX_PATHS {
+            return Err(damaged("its path makes no sense"));
         }
         let order = log.head.order();
         if order > LogPage::MAX_ORDER || file.size() < LogPage::RING_OFFSET + Ring::span(order).end
@@ -173,6 +185,11 @@ impl Log {
     /// Which file it is.
     pub fn id(&self) -> FileId {
         self.file.id()
+    }
+
+    /// Which of its connection's paths it is for.
+    pub(crate) fn path(&self) -> u8 {
+        (self.file.tos.load(Relaxed) >> 8) as u8
     }
 
     /// The position of the oldest segment.

@@ -13,6 +13,7 @@ pub struct LogPage {
     preamble: Preamble,
     pub(super) local: SharedIp,
     pub(super) remote: SharedIp,
+    /// The ToS in its lowest byte, and the path in the next.
     pub(super) tos: AtomicU64,
     /// Nonzero if a link may have some of the pages: see [`super::shared_pages`].
     pub(super) shared: AtomicU64,
@@ -21,7 +22,7 @@ pub struct LogPage {
     /// See [`encode`].
     pub(super) durable: [AtomicU64; 4],
     starts: RingStarts,
-    /// Bits of [`super::Note`].
+    /// Bits of [`super::Note`], and the peer's features.
     pub(super) notes: AtomicU64,
 }
 

@@ -234,6 +234,32 @@ fn a_stray_connect_leaves_no_trace() {
 }
 
 #[test]
+fn a_crowd_of_silent_links_is_evicted_oldest_first_and_spares_the_real_one() {
+    let mut scene = Scene::new(false);
+    let mut peer = scene.connect(1);
+    peer.probe(Extensions { paths: Some(8), ..Extensions::default() }.encode());
+    scene.exchange(&mut peer);
+    // A connection keeps 24 links. Each is greeted, so the daemon takes them in this order.
+    let mut silent: Vec<_> = (0..30)
+        .map(|_| {
+            let mut link = scene.dial();
+            link.frame().expect("the newest link was closed");
+            link
+        })
+        .collect();
+    for evicted in &mut silent[..7] {
+        assert!(evicted.frame().is_none());
+    }
+    wait_until("23 silent links and the real one", || established(scene.daemon.address()) == 24);
+    scene.exchange(&mut peer);
+    assert_eq!(scene.daemon.connection(scene.kernel).unwrap()["drops"], serde_json::json!({}));
+
+    let mut successor = scene.connect(peer.sequence);
+    scene.exchange(&mut successor);
+    assert_eq!(scene.drops("tcp_replaced"), 1);
+}
+
+#[test]
 fn any_probe_is_offered_one_path() {
     let odd: [&[u8]; 8] = [
         &[],
@@ -264,7 +290,7 @@ fn any_probe_is_offered_one_path() {
 fn impossible_lengths_are_named_and_nothing_is_allocated() {
     let map = |len: u32| Header { len: len.into(), ..Header::map() };
     let message = |len| Header::new(PORT, SOCKET, len);
-    let bad = [map(0), map(8191), map(8193), message(u32::MAX), message((1 << 20) + 1)];
+    let bad = [map(0), map(8191), map(8193), message(u32::MAX), message((1 << 20) + 4097)];
     for mut scene in Scene::both() {
         let peak_kib = |scene: &Scene| -> u64 {
             let status = std::fs::read_to_string(format!("/proc/{}/status", scene.daemon.id()));

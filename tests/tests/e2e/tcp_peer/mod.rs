@@ -2,20 +2,25 @@
 
 mod direct_placement;
 mod faults;
+mod greeting;
 mod kernel;
+mod oracle;
 mod zero_copy;
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use rds_client::RdsSocket;
-use rds_proto::wire::{Extensions, Header, Identity, MAP_LEN};
+use rds_proto::wire::{Header, MAP_LEN};
 use rds_tests::peer::{Listener, PORT, Peer};
 use rds_tests::{Daemon, DaemonBuilder, address_pair, wait_until};
 
 use crate::support::report;
 
 const SOCKET: u16 = 4000;
+/// The extensions in the greeting of an rdsd of generation 7 that offers nothing, in both forms.
+const HIDDEN_GREETING: [u8; 16] = [0, 0, 0, 0, 0, 0, 0x52, 4, 0, 0, 0, 7, 0, 0, 0, 0];
+const FIRST_RELEASE_GREETING: [u8; 16] = [5, 0, 1, 0x52, 1, 0, 0, 0, 0, 0, 0, 7, 0, 0, 0, 0];
 
 /// A daemon with one socket, and the address of the kernel that the test plays.
 struct Scene {
@@ -82,8 +87,7 @@ impl Scene {
 
     fn connect_as_rdsd(&self) -> Peer {
         let mut peer = self.dial();
-        let rdsd = Some(Identity { generation: 7, knows: 0 });
-        peer.probe(Extensions { paths: Some(1), rdsd, ..Extensions::default() }.encode());
+        peer.probe(HIDDEN_GREETING);
         peer.frame().expect("the daemon closed instead of greeting");
         peer
     }

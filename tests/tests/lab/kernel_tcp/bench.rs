@@ -33,10 +33,10 @@ pub struct Bench<'a> {
 }
 
 /// Boots the guests. With `RDS_CAPTURE` set, the cable's traffic is kept as `1/cable.pcap`.
-pub fn boot(body: impl FnOnce(&Bench)) {
+pub fn boot(lab: Lab, body: impl FnOnce(&Bench)) {
     c_program("rds-echo");
     rds_tests::requests::program();
-    Lab::new().drive(|_, kernel| {
+    lab.drive(|_, kernel| {
         let (four, six) = (v4(KERNEL), v6(KERNEL));
         kernel.sh(&format!(
             "ip addr add {four}/24 dev eth0; ip addr add {six}/64 dev eth0 nodad; modprobe rds_tcp"
@@ -123,6 +123,19 @@ impl Bench<'_> {
         }
     }
 
+    /// Whether the kernel tells its paths apart by their ports.
+    pub fn numbers_paths(&self) -> bool {
+        !sh("uname -r").starts_with("6.")
+    }
+
+    /// Asserts that the kernel takes a link from a new address. Linux 7 takes none while it has
+    /// parked one for which it had no path.
+    #[track_caller]
+    pub fn accepts_others(&self) {
+        let [lower, _] = self.ends(v4);
+        self.pings(&start(&[lower]), &[lower]);
+    }
+
     /// How many RDS connections guest 1 has established at this address.
     pub fn sockets(&self, local: IpAddr) -> usize {
         let filter = format!("src [{local}] and ( sport = 16385 or dport = 16385 )");
@@ -131,7 +144,12 @@ impl Bench<'_> {
 }
 
 pub fn start(ends: &[Ends]) -> Daemon {
-    ends.iter().fold(Daemon::builder(), |builder, ends| builder.listen(ends.rdsd)).start()
+    start_with_paths(ends, 1)
+}
+
+pub fn start_with_paths(ends: &[Ends], paths: u8) -> Daemon {
+    let builder = Daemon::builder().set("tcp.paths", paths);
+    ends.iter().fold(builder, |builder, ends| builder.listen(ends.rdsd)).start()
 }
 
 /// Starting `rds-info` in a guest takes longer than a fault lasts.
@@ -159,8 +177,10 @@ pub fn wait_for_traffic(daemon: &Daemon, ends: &[Ends]) {
     let mut control = control(daemon);
     let mut counts = || -> Vec<u64> {
         let connections = control.report().unwrap().connections;
-        let of = |ends: &Ends| connections.iter().find(|c| c.local == ends.rdsd);
-        let both = |ends| of(ends).map_or([0; 2], |c| [c.sent_messages, c.received_messages]);
+        let both = |ends: &Ends| {
+            let paths = connections.iter().filter(|c| c.local == ends.rdsd);
+            paths.fold([0; 2], |[sent, got], c| [sent + c.sent_messages, got + c.received_messages])
+        };
         ends.iter().flat_map(both).collect()
     };
     let before = counts();

@@ -1,6 +1,7 @@
 //! rdsd against Linux's `rds_tcp`. Every case runs with rdsd as the lower and the higher address.
 
 mod bench;
+mod paths;
 
 use std::thread::sleep;
 use std::time::Duration;
@@ -8,23 +9,34 @@ use std::time::Duration;
 use bench::{Audit, Bench, Ends, Sender, boot, case, control, drops, pass};
 use bench::{start, tolerate, wait_for_traffic};
 use rds_tests::audit::figure;
-use rds_tests::lab::{v4, v6};
+use rds_tests::lab::{Lab, v4, v6};
 use rds_tests::requests::{self, HostWithoutGrants};
 use rds_tests::{Daemon, Process, scale, sh, wait_until};
 
 #[test]
 fn traffic() {
-    boot(|bench| {
+    boot(Lab::new(), |bench| {
         case("either side first, IPv4 and IPv6", || either_side_first(bench));
         case("congestion", || congestion(bench));
         case("clients that overrun an echo server", || overrun(bench));
+        case("several paths wanted", || paths::wanted(bench));
         case("idle", || idle(bench));
+    });
+}
+
+/// What differs on Linux 7. The other two tests run on it with `LAB_KERNEL=7`.
+#[test]
+fn linux_7() {
+    boot(Lab::new().kernel("7"), |bench| {
+        case("several paths", || paths::through_faults_and_changes(bench));
+        case("replacing a kernel", || replace_a_kernel(bench));
+        case("pings turned off", || paths::with_pings_off(bench));
     });
 }
 
 #[test]
 fn faults() {
-    boot(|bench| {
+    boot(Lab::new(), |bench| {
         let ends = bench.ends(v4);
         let mut daemon = start(&ends);
         case("connection kills", || kills(bench, &mut daemon, &ends));
@@ -34,6 +46,7 @@ fn faults() {
             daemon.kill();
             daemon = start(&ends);
             pass(bench.streams(&daemon, &ends, 100, ""));
+            bench.accepts_others();
         });
         case("module reload", || module_reload(bench, &daemon, &ends));
         drop(daemon);
@@ -98,6 +111,7 @@ fn idle(bench: &Bench) {
     sleep(twice_the_timeout);
     pass(bench.streams(&daemon, &all, 100, ""));
     assert_eq!(drops(&daemon).0, [""; 0]);
+    assert!(all.iter().all(|ends| bench.sockets(ends.rdsd) == 1), "a spare link is left");
 }
 
 /// Runs `fault` under two-way traffic on each connection, each time once that traffic has resumed.
@@ -215,4 +229,5 @@ fn replace_a_kernel(bench: &Bench) {
     assert!(ends.iter().all(|ends| bench.sockets(ends.rdsd) == 1));
     all_pass(under_load(bench, &mut daemon, &ends, 2, |daemon, _| daemon.restart()));
     bench.pings(&daemon, &ends);
+    bench.accepts_others();
 }

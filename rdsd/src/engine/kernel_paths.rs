@@ -1,0 +1,144 @@
+//! The paths of a kernel that numbers them: opening all that it has, merging them into one, and
+//! keeping its messages in order meanwhile.
+//!
+//! The kernel moves its sockets as soon as it takes a new count. Older messages may then be unread
+//! on their old paths, so the new ones **hold their input** until those have passed a barrier.
+
+use std::time::Duration;
+
+use rds_proto::{DropReason, PathKey};
+
+use super::routes::{self, Limit};
+use super::{actions, teardown};
+use crate::datapath::{Context, Tables};
+use crate::peers::{Conn, Merge};
+use crate::state::Txn;
+use crate::table::ConnId;
+
+/// The longest that input is held. After that, progress matters more than order.
+const LONGEST_HOLD: Duration = Duration::from_secs(10);
+/// How long merged paths must have been silent before they are closed.
+const LINGER: Duration = Duration::from_secs(1);
+
+/// Whether the kernel is known to have a free path for each that is down.
+pub(super) fn may_dial(base: &Conn) -> bool {
+    let protocol = base.protocol();
+    protocol.key().is_lower() && protocol.has_passed_barrier() && base.branching.merge.is_none()
+}
+
+/// The path that an incoming link is for, if that is not the base's own.
+pub(super) fn path_for_link(base: &Conn, named: u8) -> Option<PathKey> {
+    let (key, features) = (base.key(), base.protocol().features());
+    (features.kernel_paths > 0 && named > 0 && !key.is_lower())
+        .then_some(PathKey { conn: key, path: named })
+}
+
+fn is_kernel_path(conn: &Conn) -> bool {
+    conn.path_key().path > 0 && conn.protocol().features().numbers_paths
+}
+
+/// Any connection has come up.
+pub(super) fn after_up(tables: &mut Tables, txn: &mut Txn, id: ConnId) {
+    let peers = &mut tables.peers;
+    if let Some(base) = peers.base_of(id).filter(|_| is_kernel_path(&peers[id])) {
+        let is_early = !peers[base].protocol().has_passed_barrier();
+        peers.edit(id, txn).protocol.set_holds_input(is_early);
+        peers.edit(base, txn).protocol.note_path_news();
+    }
+}
+
+/// Any connection has dropped. That ends a merge, as the kernel has only path 0 to reconnect on. It
+/// may also have started again, and would then take any link for its path 0.
+pub(super) fn after_drop(tables: &mut Tables, txn: &mut Txn, id: ConnId) {
+    let peers = &mut tables.peers;
+    let Some(base) = peers.base_of(id).filter(|&base| base == id || is_kernel_path(&peers[id]))
+    else {
+        return;
+    };
+    let was_merging = peers[base].branching.merge.take().is_some();
+    if base != id && (was_merging || peers[id].key().is_lower()) {
+        peers.edit(base, txn).protocol.confirm_paths();
+    }
+}
+
+/// A connection that holds its input has more to read. Returns whether it must go on holding.
+pub(super) fn review_hold(tables: &mut Tables, txn: &mut Txn, cx: &Context, id: ConnId) -> bool {
+    let peers = &mut tables.peers;
+    // The base's hold is a step of the merge.
+    let Some(base) = peers.base_of(id).filter(|&base| base != id) else { return true };
+    let is_recent = |at| cx.now - at < LONGEST_HOLD;
+    let holds = !peers[base].protocol().has_passed_barrier()
+        && peers[id].protocol().connected_at().is_some_and(is_recent);
+    peers.edit(id, txn).protocol.set_holds_input(holds);
+    holds
+}
+
+/// Acts on a base's news.
+pub(super) fn tend(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, base: ConnId) {
+    let protocol = tables.peers[base].protocol();
+    let (conn, count) = (protocol.key(), protocol.features().kernel_paths);
+    if count == 0 || protocol.primary().is_none() {
+        return;
+    }
+    if let Some(merge) = tables.peers[base].branching.merge {
+        return go_on_merging(tables, txn, cx, base, merge);
+    }
+    // The kernel queues messages on each path, and never asks to be dialled on any but path 0.
+    let mut all_idle = true;
+    for path in 1..count {
+        let id = routes::wanted(tables, txn, cx, PathKey { conn, path }, Limit::Stretched);
+        all_idle &= id.is_ok_and(|id| {
+            tables.peers.pending.add(id);
+            tables.peers[id].protocol().primary().is_some() && !tables.peers[id].has_messages()
+        });
+    }
+    let protocol = tables.peers.edit(base, txn).protocol;
+    if all_idle && protocol.has_wrong_path_count() && protocol.has_passed_barrier() {
+        protocol.start_merge();
+        go_on_merging(tables, txn, cx, base, Merge::Offered);
+    }
+}
+
+fn go_on_merging(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, base: ConnId, step: Merge) {
+    let Tables { sockets, peers, .. } = tables;
+    let (paths, now) = (peers.other_paths(base), cx.now);
+    let received = paths.iter().map(|&id| peers[id].traffic.received.messages).sum();
+    let is_emptied = |&id: &ConnId| {
+        peers[id].protocol().primary().is_none() || peers[id].protocol().has_passed_barrier()
+    };
+    // A sender that waits for a congested port has chosen its path already.
+    let may_have_more = sockets.maps.ports(peers[base].key().local) > 0
+        || paths.iter().any(|&id| peers[id].has_messages());
+    let next = match step {
+        Merge::Offered if peers[base].protocol().holds_input() => {
+            for &id in &paths {
+                peers.edit(id, txn).protocol.start_barrier();
+                peers.pending.add(id);
+            }
+            Merge::Emptying { since: now }
+        }
+        Merge::Emptying { since } if paths.iter().all(is_emptied) || now - since > LONGEST_HOLD => {
+            peers.edit(base, txn).protocol.set_holds_input(false);
+            Merge::Lingering { since: now, received }
+        }
+        Merge::Lingering { received: before, .. } if before != received || may_have_more => {
+            Merge::Lingering { since: now, received }
+        }
+        Merge::Lingering { since, .. } if now - since >= LINGER => {
+            return finish_merge(tables, txn, cx, base);
+        }
+        unchanged => unchanged,
+    };
+    peers[base].branching.merge = Some(next);
+    peers.edit(base, txn).protocol.note_path_news();
+    peers.stalled.add(base, now);
+}
+
+fn finish_merge(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, base: ConnId) {
+    let failure = DropReason::Reconfigured.with("the kernel's paths are now one");
+    for id in tables.peers.other_paths(base) {
+        teardown::forget(tables, txn, cx, id, &failure);
+    }
+    // Nothing has been written since, so the kernel still has one path.
+    actions::tell(tables, txn, cx, base, |protocol, now| protocol.finish_merge(failure, now));
+}
