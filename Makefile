@@ -4,7 +4,7 @@ VENV := $(TARGET)/venv
 # The tests use ip, ss and nft, which Debian keeps off an ordinary user's path.
 export PATH := $(PATH):/usr/sbin:/sbin
 
-.PHONY: build demo check test run-tests setup lab lint flow sim sim-plant fuzz
+.PHONY: build demo check test run-tests setup lab lint flow kernels sim sim-plant fuzz
 
 build:
 	$(CARGO) build --release
@@ -50,6 +50,14 @@ flow: export RDS_RESTART_CLIENTS ?= 1000
 flow:
 	$(CARGO) build --release --workspace
 	$(CARGO) test --release --workspace --test e2e -- flow:: --include-ignored --nocapture --test-threads 1
+
+# `make test` runs these on one kernel, and only a short set on Linux 7.
+kernels:
+	$(CARGO) build --workspace --all-targets
+	for kernel in 6.12 7; do \
+	    export LAB_KERNEL=$$kernel && tests/lab/prepare && \
+	    CI=true $(CARGO) test --workspace --test lab -- kernel || exit; \
+	done
 
 SEEDS ?= 20000
 

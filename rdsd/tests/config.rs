@@ -213,8 +213,8 @@ fn a_key_that_was_added_later_is_kept_or_refused_and_never_dropped() {
     let file = reference::extended_file(&all);
     assert!(file.contains("[tcp]\nport = 16385\npaths = 8\n"), "{file}");
     assert_eq!(load(file, &[]), Err("tcp.paths needs an ExtendedConfig".into()));
-    for count in ["0", "9"] {
-        assert!(all.set("tcp.paths", count).unwrap_err().to_string().contains("1 to 8"));
+    for (count, limit) in [("0", "at least 1"), ("9", "at most 8")] {
+        assert!(all.set("tcp.paths", count).unwrap_err().to_string().ends_with(limit));
     }
 }
 

@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use super::{Header, Identity, greeting};
 
-const PATHS: u8 = 5;
+pub(super) const PATHS: u8 = 5;
 const GENERATION: u8 = 6;
 const CAPABILITIES: u8 = 7;
-const NUMBERED_PATHS: u8 = 8;
+pub(super) const NUMBERED_PATHS: u8 = 8;
 pub(super) const RDSD: u8 = 0x52;
 pub(crate) const GRANT: u8 = 0x53;
 pub(crate) const IDLE_INTERVAL: u8 = 0x54;
@@ -48,7 +48,7 @@ fn walk(space: [u8; 16]) -> impl Iterator<Item = (u8, Range<usize>)> {
 }
 
 /// Where the list ends.
-pub(super) fn end(space: &[u8; 16]) -> usize {
+fn end(space: &[u8; 16]) -> usize {
     walk(*space).last().map_or(0, |(_, body)| body.end)
 }
 

@@ -6,7 +6,7 @@
 //! padding:                  lane | path | number of paths | 0
 //! ```
 
-use super::extensions::{self, RDSD};
+use super::extensions::{self, NUMBERED_PATHS, PATHS, RDSD};
 use super::{Header, MAX_PATHS};
 
 /// The first byte of extension 0x52.
@@ -68,9 +68,16 @@ fn body(space: &[u8; 16]) -> Option<Body<'_>> {
     {
         return Some(Body { abilities, lane: Some(lane), generations });
     }
-    let (&[RDSD, abilities], generations) = space[HIDDEN_AT..].split_at(2) else { return None };
-    let end = extensions::end(space);
-    (end < HIDDEN_AT && space[end] == 0).then_some(Body { abilities, lane: None, generations })
+    match space.split_at(HIDDEN_AT) {
+        (
+            [0, ..]
+            | [PATHS, _, _, 0, ..]
+            | [NUMBERED_PATHS, _, 0, ..]
+            | [PATHS, _, _, NUMBERED_PATHS, _, 0],
+            &[RDSD, abilities, ref generations @ ..],
+        ) => Some(Body { abilities, lane: None, generations }),
+        _ => None,
+    }
 }
 
 pub(super) fn identity(space: &[u8; 16]) -> Option<Identity> {

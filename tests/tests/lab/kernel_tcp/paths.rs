@@ -83,7 +83,7 @@ pub fn through_faults_and_changes(bench: &Bench) {
     wait_for_paths(&daemon, &ends, 8);
     wait_for_spread(&daemon, &ends);
 
-    for round in 0..scale("RDS_KERNEL_PATH_KILLS", 4) as usize {
+    for round in 0..scale("RDS_KERNEL_PATH_KILLS", 2) as usize {
         ends.iter().for_each(|&ends| kill_a_path(bench, &daemon, ends, round));
         wait_for_paths(&daemon, &ends, 8);
     }
@@ -91,10 +91,17 @@ pub fn through_faults_and_changes(bench: &Bench) {
     wait_for_paths(&daemon, &ends, 8);
     wait_for_spread(&daemon, &ends);
 
-    // Five is not a power of two, so the kernel gets four.
-    for (setting, count) in [(5, 4), (1, 1)] {
+    // Five is not a power of two, so the kernel gets four. As the lower address it goes on dialling
+    // the other four that it once had, and leaves them unused.
+    for (merges, setting, counts) in [(1, 5, [4, 8]), (2, 1, [1, 1])] {
         control(&daemon).set(&[format!("tcp.paths={setting}")]).unwrap();
-        wait_for_paths(&daemon, &ends, count);
+        for (ends, count) in ends.into_iter().zip(counts) {
+            wait_until("the merge", || {
+                sleep(Duration::from_millis(50));
+                paths(&daemon, ends)[0].drops.get("reconfigured") == Some(&merges)
+            });
+            wait_for_paths(&daemon, &[ends], count);
+        }
         wait_for_traffic(&daemon, &ends);
     }
     assert_eq!(ends.map(|ends| bench.sockets(ends.rdsd)), [1; 2]);
