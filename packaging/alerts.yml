@@ -24,7 +24,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.local }} takes no connections"
-          description: "`rds-info -l` says what it is waiting for."
+          description: "`rdsd-info -l` says what it is waiting for."
 
       - alert: RdsdPeerUnreachable
         expr: rdsd_connection_up == 0 and rdsd_connection_queued_bytes > 0
@@ -32,14 +32,14 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "Messages from {{ $labels.local }} wait for {{ $labels.remote }}"
-          description: "`rds-info -d --peer {{ $labels.remote }}` has the reason and advice."
+          description: "`rdsd-info -d --peer {{ $labels.remote }}` has the reason and advice."
 
       - alert: RdsdConnectionsDropping
         expr: increase(rdsd_drops_total{reason!~"user_reset|reconfigured|conn_destroy|daemon_restart"}[10m]) > 5
         labels: { severity: warning }
         annotations:
           summary: "Connections of {{ $labels.instance }} keep dropping with {{ $labels.reason }}"
-          description: "`rds-info -d` has the peers and advice."
+          description: "`rdsd-info -d` has the peers and advice."
 
       - alert: RdsdMessagesDiscarded
         expr: >
@@ -49,7 +49,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "rdsd on {{ $labels.instance }} gave up on messages"
-          description: "`rds-info -c` shows which drop counter rose."
+          description: "`rdsd-info -c` shows which drop counter rose."
 
       - alert: RdsdSlowReader
         expr: rdsd_sockets_congested > 0
@@ -57,7 +57,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "An application on {{ $labels.instance }} is not reading"
-          description: "`rds-info -k` names the process."
+          description: "`rdsd-info -k` names the process."
 
       - alert: RdsdConnectionPaused
         expr: rdsd_connection_paused == 1
@@ -65,7 +65,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "A full port holds up everything from {{ $labels.remote }}"
-          description: "`rds-info -k` names the process that is not reading."
+          description: "`rdsd-info -k` names the process that is not reading."
 
       - alert: RdsdAtALimit
         expr: increase(rdsd_limit_refusals_total[10m]) > 0
@@ -80,4 +80,4 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Bonding on {{ $labels.instance }} cannot use {{ $labels.port }}"
-          description: "`rds-info -b` shows where the addresses are. Check the cable and switch port."
+          description: "`rdsd-info -b` shows where the addresses are. Check the cable and switch port."

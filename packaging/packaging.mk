@@ -1,23 +1,28 @@
-# `make install` and `make deb`. The top-level Makefile includes this file.
+# `make install`, `make deb` and `make rpm`. The top-level Makefile includes this file.
 
 PREFIX ?= /usr/local
+LIBDIR ?= $(PREFIX)/lib
 SYSCONFDIR ?= /etc
 DESTDIR ?=
 DEB_DIR ?= $(TARGET)/deb
+RPM_DIR ?= $(TARGET)/rpm
 
 # Given BINARIES, a folder of programs that are already built, nothing is compiled.
 ifndef BINARIES
 BINARIES := $(TARGET)/release
-install deb: release-binaries
+install deb rpm: release-binaries
 endif
 
-.PHONY: install uninstall deb release-binaries
+.PHONY: install uninstall deb rpm release-binaries
 
 install uninstall:
-	PREFIX='$(PREFIX)' SYSCONFDIR='$(SYSCONFDIR)' DESTDIR='$(DESTDIR)' packaging/install $@ '$(BINARIES)'
+	PREFIX='$(PREFIX)' LIBDIR='$(LIBDIR)' SYSCONFDIR='$(SYSCONFDIR)' DESTDIR='$(DESTDIR)' packaging/install $@ '$(BINARIES)'
 
 deb:
 	packaging/deb '$(BINARIES)' '$(DEB_DIR)'
+
+rpm:
+	packaging/rpm '$(BINARIES)' '$(RPM_DIR)'
 
 # Under sudo there is often no cargo, and a build would leave root's files in the checkout.
 release-binaries:

@@ -16,11 +16,24 @@ fn main() -> Result<()> {
     let tools = rds_tools::commands().into_iter().chain([rds_fabric::command()]);
     for (section, mut command) in daemon.into_iter().chain(tools.map(|tool| ("1", tool))) {
         completions(&share, &mut command)?;
+        if let Some(name) = own_name(command.get_name()) {
+            command = command.name(name);
+            completions(&share, &mut command)?;
+        }
         let mut command = command.disable_help_subcommand(true);
         command.build();
         pages(&share, section, &command)?;
     }
     write(&share.join("man/man5/rdsd.toml.5"), keys_page().as_bytes())
+}
+
+/// Oracle's rds-tools has man pages under the short names, so these commands' go under their own.
+fn own_name(short_name: &str) -> Option<&'static str> {
+    match short_name {
+        "rds-info" => Some("rdsd-info"),
+        "rds-ping" => Some("rdsd-ping"),
+        _ => None,
+    }
 }
 
 fn write(path: &Path, bytes: &[u8]) -> Result<()> {
@@ -55,7 +68,7 @@ fn pages(share: &Path, section: &'static str, command: &Command) -> Result<()> {
 fn see_also() -> Roff {
     let mut roff = Roff::new();
     let others =
-        "rdsd(8), rdsd.toml(5), rds-info(1), rds-ctl(1), and the manual in share/doc/rdsd.";
+        "rdsd(8), rdsd.toml(5), rdsd-info(1), rds-ctl(1), and the manual in share/doc/rdsd.";
     roff.control("SH", ["SEE ALSO"]).text([roman(others)]);
     roff
 }

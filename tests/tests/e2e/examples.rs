@@ -15,7 +15,7 @@ fn the_demo_needs_no_root_loses_nothing_and_cleans_up() {
     // Copies, because that user may not be able to enter the checkout.
     let folder = tempfile::tempdir().unwrap();
     fs::set_permissions(folder.path(), fs::Permissions::from_mode(0o755)).unwrap();
-    let programs = ["rdsd", "rds-info", "rds-ping", "rds-ctl", "rds-bench"].map(binary);
+    let programs = ["rdsd", "rdsd-info", "rdsd-ping", "rds-ctl", "rds-bench"].map(binary);
     run(Command::new("install").args(programs).arg(source("examples/demo")).arg(folder.path()));
     let mut demo = Command::new(folder.path().join("demo"));
     demo.arg(folder.path()).current_dir("/").env("RDSD_SOCKET", "/nonexistent").process_group(0);
