@@ -8,6 +8,7 @@ pub mod bonding;
 mod daemon;
 pub mod lab;
 mod netns;
+pub mod packages;
 mod paths;
 pub mod peer;
 pub mod probe;

@@ -3,13 +3,11 @@
 use std::path::Path;
 use std::process::Command;
 
-use rds_tests::{Process, address_pair, c_program, run, sh, skip, source, target_dir, wait_until};
+use rds_tests::{Build, Process, address_pair, c_program, packages, run, sh, skip, wait_until};
 
 fn make(target: &str, variables: &[(&str, &Path)]) {
-    let binaries = target_dir();
-    let assignments = [("BINARIES", &*binaries)].into_iter().chain(variables.iter().copied());
-    let assignments = assignments.map(|(name, path)| format!("{name}={}", path.display()));
-    run(Command::new("make").arg("-C").arg(source("")).arg(target).args(assignments));
+    let assignments = variables.iter().map(|(name, path)| format!("{name}={}", path.display()));
+    run(packages::make(Build::Current, target).args(assignments));
 }
 
 #[test]
@@ -23,7 +21,9 @@ fn two_installed_daemons_carry_an_unmodified_program() {
         "share/man/man8/rdsd.8",
         "share/man/man5/rdsd.toml.5",
         "share/man/man1/rds-fabric.1",
+        "share/man/man1/rdsd-info.1",
         "share/bash-completion/completions/rds-info",
+        "share/bash-completion/completions/rdsd-info",
         "share/doc/rdsd/operations.md",
         "share/doc/rdsd/examples/alerts.yml",
         "share/doc/rdsd/examples/bonding.conf",

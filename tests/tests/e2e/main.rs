@@ -13,6 +13,7 @@ mod hardening;
 mod install;
 mod live_changes;
 mod metrics;
+mod packages;
 mod peer_notices;
 mod plain_cancel;
 mod plain_mode;

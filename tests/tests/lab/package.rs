@@ -1,4 +1,4 @@
-//! The Debian package, under a real systemd.
+//! The deb and the RPM, under a real systemd.
 
 use std::net::IpAddr;
 use std::path::Path;
@@ -9,7 +9,8 @@ use std::{env, fs};
 use rds_client::control::ControlError;
 use rds_tests::audit::figure;
 use rds_tests::lab::{Lab, in_guest, v4};
-use rds_tests::{Daemon, Process, Signal, run, sh, shell, source, target_dir, wait_within};
+use rds_tests::packages::{Format, package_in};
+use rds_tests::{Build, Daemon, Process, Signal, sh, shell, target_dir, wait_within};
 
 const SOCKET: &str = "/run/rdsd/rdsd.sock";
 const CONFIG: &str = "/etc/rdsd/rdsd.toml";
@@ -21,22 +22,13 @@ fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
     wait_within(SLOW, what, || condition().then_some(()));
 }
 
-/// `RDS_DEB` names a package to test in place of one made from this build.
-fn package() -> String {
-    env::var("RDS_DEB").unwrap_or_else(|_| {
-        let folder = target_dir().join("deb");
-        if !in_guest() {
-            let _ = fs::remove_dir_all(&folder);
-            run(Command::new("make")
-                .arg("-C")
-                .arg(source(""))
-                .arg("deb")
-                .env("DEB_COMPRESSION", "none")
-                .arg(format!("BINARIES={}", target_dir().display()))
-                .arg(format!("DEB_DIR={}", folder.display())));
-        }
-        fs::read_dir(folder).unwrap().next().unwrap().unwrap().path().display().to_string()
-    })
+/// A package of this build, which is made before the guest boots.
+fn package(format: Format, folder: &str, variables: &[&str]) -> String {
+    let folder = target_dir().join(folder);
+    if !in_guest() {
+        format.build(Build::Current, &folder, variables);
+    }
+    package_in(&folder).display().to_string()
 }
 
 /// Runs a script as someone who has the package and no checkout.
@@ -69,11 +61,16 @@ fn the_package_installs_and_its_daemon_loses_nothing_under_systemd() {
     if rds_tests::lab::is_off() {
         return;
     }
-    if !in_guest() && !Path::new("/etc/debian_version").exists() {
-        return rds_tests::skip("needs Debian");
+    if !in_guest() && ![Format::Deb, Format::Rpm].into_iter().all(Format::can_build) {
+        return;
     }
-    let package = package();
+    let rpm = package(Format::Rpm, "rpm", &[]);
+    let newer_rpm = package(Format::Rpm, "newer-rpm", &["RPM_RELEASE=2"]);
+    // `RDS_DEB` names a package to test in place of this build's.
+    let package = env::var("RDS_DEB").unwrap_or_else(|_| package(Format::Deb, "deb", &[]));
     Lab::new().timeout(3 * SLOW).systemd().guest(|| {
+        the_rpm_enables_restarts_and_stops_the_units(&rpm, &newer_rpm);
+
         // An empty database spares the emulated guest reading this machine's.
         let dpkg = "dpkg --admindir=/run/dpkg --force-depends";
         sh("mkdir /run/dpkg; cp \"$(command -v rds-audit)\" /run");
@@ -97,6 +94,30 @@ fn the_package_installs_and_its_daemon_loses_nothing_under_systemd() {
             "{dpkg} --purge rdsd; test ! -e /run/rdsd -a ! -e {CONFIG} -a ! -e /usr/bin/rdsd"
         ));
     });
+}
+
+fn the_rpm_enables_restarts_and_stops_the_units(package: &str, upgrade: &str) {
+    // No RPM provides this guest's libc and systemd, and checksums are slow in it.
+    let rpm = "rpm --dbpath /run/rpm --nodeps --nodigest";
+    operate(&format!(
+        "{rpm} --nofiledigest -i {package} 2>&1; systemctl is-enabled rdsd
+         if systemctl is-active rdsd; then exit 1; fi; systemctl start rdsd"
+    ));
+    let old = wait_within(SLOW, "the daemon", pid);
+    let socket = rds_client::RdsSocket::bind_at(SOCKET, "127.0.0.1:4000").unwrap();
+    socket.set_read_timeout(Some(SLOW)).unwrap();
+    socket.send_to(b"kept", "127.0.0.1:4000").unwrap();
+
+    operate(&format!("{rpm} --nofiledigest -U {upgrade} 2>&1; systemctl is-enabled rdsd"));
+    assert_ne!(wait_within(SLOW, "the daemon", pid), old);
+    let mut message = [0; 4];
+    socket.recv_from(&mut message).unwrap();
+    assert_eq!(&message, b"kept");
+
+    operate(&format!(
+        "{rpm} -e rdsd 2>&1; if systemctl is-active rdsd rdsd.socket run-rdsd.mount; then exit 1; fi
+         test ! -e /run/rdsd -a ! -L /usr/bin/rds-info -a ! -L /etc/systemd/system/*/rdsd.service"
+    ));
 }
 
 fn survives_every_kind_of_restart(reinstall: &str) {
