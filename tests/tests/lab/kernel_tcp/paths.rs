@@ -1,7 +1,7 @@
 //! `tcp.paths` with a kernel.
 
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rds_client::control::{ConnectionState, DetailedConnection};
 use rds_proto::transport::LinkInfo;
@@ -113,16 +113,16 @@ pub fn through_faults_and_changes(bench: &Bench) {
 
 /// The kernel falls silent on live links, and new ones never get an answer.
 pub fn with_pings_off(bench: &Bench) {
-    let (answered, unanswered) = (bench.ends(v4), bench.ends(v4));
-    let (one, several) = (start(&answered), start_with_paths(&unanswered, 2));
+    // With the lower address, such a kernel may never show that it numbers its paths.
+    let (answered, [lower, _]) = (bench.ends(v4), bench.ends(v4));
+    let (one, several) = (start(&answered), start_with_paths(&[lower], 2));
     bench.pings(&one, &answered);
     bench.kernel.sh("sysctl -w net.rds.ping_enable=0");
-    pass(bench.streams(&several, &unanswered, 100, ""));
-    wait_for_paths(&several, &unanswered, 2);
-    sleep(Duration::from_secs(scale("RDS_IDLE_SECONDS", 5)));
+    let silent_until = Instant::now() + Duration::from_secs(scale("RDS_IDLE_SECONDS", 5));
+    pass(bench.streams(&several, &[lower], 100, ""));
+    wait_for_paths(&several, &[lower], 2);
+    sleep(silent_until.saturating_duration_since(Instant::now()));
     pass(bench.streams(&one, &answered, 100, ""));
-    for (daemon, ends, count) in [(&one, answered, 1), (&several, unanswered, 2)] {
-        assert_eq!(drops(daemon).0, [""; 0]);
-        assert_eq!(ends.map(|ends| bench.sockets(ends.rdsd)), [count; 2]);
-    }
+    assert_eq!([drops(&one).0, drops(&several).0].concat(), [""; 0]);
+    assert_eq!([answered[0], answered[1], lower].map(|ends| bench.sockets(ends.rdsd)), [1, 1, 2]);
 }
