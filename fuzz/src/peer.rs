@@ -72,12 +72,23 @@ fn greeting(link: &Link, script: &mut Unstructured<'_>) -> Result<Header> {
     let generation = near(7, script)? as u32;
     let identity = Identity { generation, knows: near(link.generation.into(), script)? as u32 };
     let rdsd = Some(identity).filter(|_| generation != 8);
-    Ok(Header {
+    let mut hello = Header {
         sequence: 1.into(),
         ack: near(0, script)?.into(),
         extensions: Extensions { rdsd, paths: Some(8), ..Extensions::default() }.encode(),
         ..Header::new(PROBE_PORT, PING_PORT, 0)
-    })
+    };
+    // This comes last, so that an input which ends here is the first release's greeting.
+    let Some((abilities, branch)) = script.arbitrary::<Option<(u8, [u8; 3])>>()? else {
+        return Ok(hello);
+    };
+    if rdsd.is_some() {
+        hello.extensions[..8].copy_from_slice(&[0, 0, 0, 0, 0, 0, 0x52, abilities]);
+        hello.padding = [branch[0] / 128, branch[1].saturating_sub(246), branch[2] % 10, 0];
+    } else {
+        hello.set_numbers_paths();
+    }
+    Ok(hello)
 }
 
 fn message(link: &mut Link, script: &mut Unstructured<'_>) -> Result<Header> {

@@ -35,7 +35,12 @@ impl Listener {
     /// Waits for a daemon to dial.
     #[track_caller]
     pub fn accept(&self) -> Peer {
-        Peer::new(wait_for("the daemon to dial", || self.0.accept().ok()).0)
+        wait_for("the daemon to dial", || self.try_accept())
+    }
+
+    /// A link that is waiting already.
+    pub fn try_accept(&self) -> Option<Peer> {
+        self.0.accept().ok().map(|(stream, _)| Peer::new(stream))
     }
 }
 
@@ -65,9 +70,15 @@ impl Peer {
     /// Dials the daemon at `remote` from `local`.
     #[track_caller]
     pub fn dial(local: IpAddr, remote: IpAddr) -> Self {
+        Self::dial_from((local, 0).into(), remote)
+    }
+
+    /// The same, from a given port.
+    #[track_caller]
+    pub fn dial_from(local: SocketAddr, remote: IpAddr) -> Self {
         let remote = SocketAddr::new(remote, TCP_PORT);
         let socket = Socket::new(Domain::for_address(remote), Type::STREAM, None).unwrap();
-        socket.bind(&SocketAddr::new(local, 0).into()).unwrap();
+        socket.bind(&local.into()).unwrap();
         socket.connect(&remote.into()).unwrap();
         Self::new(socket.into())
     }

@@ -203,6 +203,12 @@ fn take_map(tables: &mut Tables, cx: &Context, id: ConnId, map: &[u8]) {
         backpressure::take_map(sockets, cx, key.remote, map);
         peers.note_map(key);
     }
+    if peers[id].protocol().features().numbers_paths
+        && let Some(base) = peers.base_of(id)
+    {
+        let path = peers[id].path_key().path;
+        peers[base].branching.note_map(path, cx.now);
+    }
 }
 
 /// Delivers a message or a notice. `false` if it must wait for room.

@@ -13,7 +13,7 @@ use rds_proto::connection::Peer;
 use rds_proto::{ConnKey, DropReason, Time};
 use rustc_hash::FxHashSet;
 
-use super::{actions, choice, lanes, teardown};
+use super::{actions, choice, kernel_paths, lanes, teardown};
 use crate::datapath::{Context, Tables, backpressure, commit};
 use crate::peers::Conn;
 use crate::state::Txn;
@@ -95,7 +95,7 @@ impl IdleConnections {
         if key.path > 0 {
             lanes::close_if_surplus(tables, txn, cx, id);
         } else if tables.peers[id].protocol().features().kernel_paths > 0 {
-            actions::tell(tables, txn, cx, id, |protocol, _| protocol.note_path_news());
+            kernel_paths::review(tables, txn, cx, id);
         }
     }
 

@@ -73,6 +73,23 @@ pub(super) fn review_hold(tables: &mut Tables, txn: &mut Txn, cx: &Context, id: 
     holds
 }
 
+/// For the sweep, and a base whose kernel has several paths.
+///
+/// The kernel sends each congestion map on any path, so an old one can arrive last, and leave a port
+/// marked for good. Only a new link makes it send another.
+pub(super) fn review(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, base: ConnId) {
+    let (conn, doubtful) =
+        (tables.peers[base].key(), tables.peers[base].branching.take_doubtful_map(cx.now));
+    let path = doubtful.filter(|_| tables.sockets.maps.ports(conn.remote) > 0);
+    if let Some(id) = path.and_then(|path| tables.peers.find(PathKey { conn, path })) {
+        let detail = "the kernel's last congestion map may be older than one on another path";
+        let failure = DropReason::Reconfigured.with(detail);
+        actions::tell(tables, txn, cx, id, |protocol, now| protocol.reset(failure, now));
+    }
+    // A merge waits for the other paths to be idle, which nothing announces.
+    actions::tell(tables, txn, cx, base, |protocol, _| protocol.note_path_news());
+}
+
 /// Acts on a base's news.
 pub(super) fn tend(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, base: ConnId) {
     let protocol = tables.peers[base].protocol();

@@ -4,6 +4,7 @@ mod direct_placement;
 mod faults;
 mod greeting;
 mod kernel;
+mod numbered_paths;
 mod oracle;
 mod zero_copy;
 
