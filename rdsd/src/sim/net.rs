@@ -285,11 +285,13 @@ impl Net {
         self.offer_room(from);
     }
 
-    /// A dead queue pair is silent, where TCP answers with a reset.
+    /// A dead queue pair is silent, where TCP answers with a reset. If that cannot get through, the
+    /// sender hears nothing either, and tries again.
     fn ignores(&self, end: usize, packet: &Packet) -> bool {
-        let End { phase, sealed, ref failure, .. } = self.ends[end];
+        let End { host, phase, sealed, ref failure, .. } = self.ends[end];
         let dead = phase == Phase::Gone || failure.is_some();
-        if self.is_tcp() { sealed && !dead } else { dead && matches!(packet, Packet::Data(_)) }
+        let unheard = !self.is_tcp() || self.cuts[host][self.ends[end ^ 1].host] > 0;
+        if dead { unheard && matches!(packet, Packet::Data(_)) } else { sealed && self.is_tcp() }
     }
 
     /// An end's first packet is lost. Returns when it is sent again, if ever.
