@@ -6,7 +6,7 @@
 //! padding:                  lane | path | number of paths | 0
 //! ```
 
-use super::extensions::{self, NUMBERED_PATHS, PATHS, RDSD};
+use super::list::{self, NUMBERED_PATHS, PATHS, RDSD};
 use super::{Header, MAX_PATHS};
 
 /// The first byte of extension 0x52.
@@ -64,7 +64,7 @@ struct Body<'a> {
 
 fn body(space: &[u8; 16]) -> Option<Body<'_>> {
     if let Some(&[VERSION..=u8::MAX, abilities, lane, _, ref generations @ ..]) =
-        extensions::find(space, RDSD)
+        list::find(space, RDSD)
     {
         return Some(Body { abilities, lane: Some(lane), generations });
     }
@@ -88,7 +88,7 @@ pub(super) fn identity(space: &[u8; 16]) -> Option<Identity> {
 pub(super) fn append_extension(space: &mut [u8; 16], identity: Identity, offer: Offer) {
     let start = [VERSION, offer.abilities(), offer.lane, 0];
     let body = [start, identity.generation.to_be_bytes(), identity.knows.to_be_bytes()];
-    extensions::append(space, RDSD, body.as_flattened());
+    list::append(space, RDSD, body.as_flattened());
 }
 
 impl Offer {

@@ -2,6 +2,7 @@
 
 mod extensions;
 mod greeting;
+mod list;
 
 use std::fmt;
 
@@ -9,9 +10,9 @@ use zerocopy::byteorder::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 pub use self::extensions::Extensions;
-pub(crate) use self::extensions::{GRANT, IDLE_INTERVAL};
 pub(crate) use self::greeting::Form;
 pub use self::greeting::{Identity, Offer};
+pub(crate) use self::list::{GRANT, IDLE_INTERVAL};
 
 /// Bytes in a header.
 pub const HEADER_LEN: usize = 48;

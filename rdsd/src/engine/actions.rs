@@ -7,7 +7,7 @@ use rds_proto::transport::LinkId;
 use rds_proto::{DropReason, Failure, Time};
 
 use super::connections::{self, Sequences};
-use super::{drops, kernel_paths};
+use super::drops;
 use crate::datapath::heuristics::placement;
 use crate::datapath::receive::{self, Progress};
 use crate::datapath::{
@@ -68,7 +68,7 @@ fn carry_out(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: ConnId, a
             peers[id].expires = None;
             peers.tell_other_lanes(id, txn, None, cx.now);
             drops::note_up(&mut peers[id], cx, after);
-            kernel_paths::after_up(tables, txn, id);
+            peers.hold_new_kernel_path(id, txn);
             review_watchers(tables, txn, cx, id);
         }
         Action::HalfClose(link) => links.half_close(&committed, kind, link),
@@ -80,6 +80,7 @@ fn carry_out(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: ConnId, a
                 peers.edit(id, txn).log.abandon_shared_pages();
                 pause::end(sockets, &mut peers[id]);
                 expiry::after_drop(&mut peers[id]);
+                peers.doubt_kernel_paths(id, txn);
             }
             if was_up && !cx.stopping {
                 peers.tell_other_lanes(id, txn, Some(failure.reason), cx.now);
@@ -92,9 +93,6 @@ fn carry_out(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: ConnId, a
                     peer_notices::lost_state(tables, txn, cx, id, socket);
                     commit_if_full(tables, txn, cx);
                 }
-            }
-            if was_up {
-                kernel_paths::after_drop(tables, txn, id);
             }
         }
         Action::Forget => forget(tables, txn, cx, id),

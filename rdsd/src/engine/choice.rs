@@ -103,7 +103,7 @@ pub(super) fn choose_again(tables: &mut Tables, cx: &Context, key: ConnKey) {
 pub(super) fn review_fanout(tables: &mut Tables, cx: &Context, base: ConnId) {
     let conn = &mut tables.peers[base];
     let Some(new) = conn.protocol().fanout() else { return };
-    let old = std::mem::replace(&mut conn.branching.fanout, Some(new));
+    let old = conn.branching.fanout.replace(new);
     let key = conn.key();
     // With no other connection to the peer, every socket is on the base.
     let all_on_base = new.paths == 1 && tables.peers.lanes(key).nth(1).is_none();

@@ -4,7 +4,7 @@ use rds_ipc::control::EventKind;
 use rds_proto::transport::{Event, LinkId};
 use rds_proto::{ConnKey, TransportKind};
 
-use super::{actions, connections, drops, kernel_paths, lanes, routes};
+use super::{actions, connections, drops, lanes, routes};
 use crate::datapath::receive::{self, Progress};
 use crate::datapath::{Context, Tables, commit, pause};
 use crate::links::{Link, Links};
@@ -89,7 +89,7 @@ fn take_link(
     key: ConnKey,
 ) {
     let found = routes::for_link(tables, txn, cx, kind, key.into()).and_then(|conn| {
-        match kernel_paths::path_for_link(&tables.peers[conn], tables.links.path_of(kind, link)) {
+        match tables.peers[conn].kernel_path_for_link(tables.links.path_of(kind, link)) {
             Some(path) => routes::for_link(tables, txn, cx, kind, path),
             None => Ok(conn),
         }
@@ -136,12 +136,11 @@ pub(super) fn serve_links(tables: &mut Tables, txn: &mut Txn, cx: &mut Context) 
             Progress::Drained => pause::end(&mut tables.sockets, &mut tables.peers[conn]),
             Progress::Abandoned => {}
             Progress::OtherBranch(branch) => lanes::hand_over(tables, txn, cx, key, branch),
-            Progress::Held if kernel_paths::review_hold(tables, txn, cx, conn) => {
+            Progress::Held => {
+                tables.peers.limit_hold(conn, txn, cx.now);
                 pause::stop_reading(&mut tables.peers, txn, cx.now, conn);
             }
-            Progress::More | Progress::Deferred | Progress::Held => {
-                tables.links.readable.add(key);
-            }
+            Progress::More | Progress::Deferred => _ = tables.links.readable.add(key),
             Progress::Paused(port) => {
                 pause::begin(&mut tables.sockets, &mut tables.peers, txn, cx, conn, port)
             }

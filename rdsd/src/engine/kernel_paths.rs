@@ -11,67 +11,12 @@ use rds_proto::{DropReason, PathKey};
 use super::routes::{self, Limit};
 use super::{actions, teardown};
 use crate::datapath::{Context, Tables};
-use crate::peers::{Conn, Merge};
+use crate::peers::{LONGEST_HOLD, Merge};
 use crate::state::Txn;
 use crate::table::ConnId;
 
-/// The longest that input is held. After that, progress matters more than order.
-const LONGEST_HOLD: Duration = Duration::from_secs(10);
 /// How long merged paths must have been silent before they are closed.
 const LINGER: Duration = Duration::from_secs(1);
-
-/// Whether the kernel is known to have a free path for each that is down.
-pub(super) fn may_dial(base: &Conn) -> bool {
-    let protocol = base.protocol();
-    protocol.key().is_lower() && protocol.has_passed_barrier() && base.branching.merge.is_none()
-}
-
-/// The path that an incoming link is for, if that is not the base's own.
-pub(super) fn path_for_link(base: &Conn, named: u8) -> Option<PathKey> {
-    let (key, features) = (base.key(), base.protocol().features());
-    (features.kernel_paths > 0 && named > 0 && !key.is_lower())
-        .then_some(PathKey { conn: key, path: named })
-}
-
-fn is_kernel_path(conn: &Conn) -> bool {
-    conn.path_key().path > 0 && conn.protocol().features().numbers_paths
-}
-
-/// Any connection has come up.
-pub(super) fn after_up(tables: &mut Tables, txn: &mut Txn, id: ConnId) {
-    let peers = &mut tables.peers;
-    if let Some(base) = peers.base_of(id).filter(|_| is_kernel_path(&peers[id])) {
-        let is_early = !peers[base].protocol().has_passed_barrier();
-        peers.edit(id, txn).protocol.set_holds_input(is_early);
-        peers.edit(base, txn).protocol.note_path_news();
-    }
-}
-
-/// Any connection has dropped. That ends a merge, as the kernel has only path 0 to reconnect on. It
-/// may also have started again, and would then take any link for its path 0.
-pub(super) fn after_drop(tables: &mut Tables, txn: &mut Txn, id: ConnId) {
-    let peers = &mut tables.peers;
-    let Some(base) = peers.base_of(id).filter(|&base| base == id || is_kernel_path(&peers[id]))
-    else {
-        return;
-    };
-    let was_merging = peers[base].branching.merge.take().is_some();
-    if base != id && (was_merging || peers[id].key().is_lower()) {
-        peers.edit(base, txn).protocol.confirm_paths();
-    }
-}
-
-/// A connection that holds its input has more to read. Returns whether it must go on holding.
-pub(super) fn review_hold(tables: &mut Tables, txn: &mut Txn, cx: &Context, id: ConnId) -> bool {
-    let peers = &mut tables.peers;
-    // The base's hold is a step of the merge.
-    let Some(base) = peers.base_of(id).filter(|&base| base != id) else { return true };
-    let is_recent = |at| cx.now - at < LONGEST_HOLD;
-    let holds = !peers[base].protocol().has_passed_barrier()
-        && peers[id].protocol().connected_at().is_some_and(is_recent);
-    peers.edit(id, txn).protocol.set_holds_input(holds);
-    holds
-}
 
 /// For the sweep, and a base whose kernel has several paths.
 ///
@@ -99,6 +44,11 @@ pub(super) fn tend(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, base: C
     }
     if let Some(merge) = tables.peers[base].branching.merge {
         return go_on_merging(tables, txn, cx, base, merge);
+    }
+    if protocol.has_passed_barrier() {
+        for id in tables.peers.other_paths(base) {
+            tables.peers.edit(id, txn).protocol.set_holds_input(false);
+        }
     }
     // The kernel queues messages on each path, and never asks to be dialled on any but path 0.
     let mut all_idle = true;

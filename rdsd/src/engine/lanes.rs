@@ -8,7 +8,7 @@ use rds_proto::transport::Greeting;
 use rds_proto::{DropReason, PathKey};
 
 use super::routes::{self, Limit};
-use super::{actions, choice, connections, drops, kernel_paths, teardown};
+use super::{actions, choice, connections, drops, teardown};
 use crate::datapath::{Context, Tables, commit, commit_if_full};
 use crate::links::Link;
 use crate::peers::Stuck;
@@ -45,7 +45,7 @@ pub(super) fn tend(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: Con
     let ready = is_taken == Some(true)
         && match key.path {
             0 => is_up(base),
-            _ if features.numbers_paths => kernel_paths::may_dial(&peers[base]),
+            _ if features.numbers_paths => peers[base].lets_kernel_paths_dial(),
             // Any link shows that the peer is still that rdsd.
             _ => peers.lanes(key.conn).any(is_up) && (has_messages || !is_surplus(tables, id)),
         };

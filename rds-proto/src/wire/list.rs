@@ -1,0 +1,75 @@
+//! The list of extensions at the end of a header: a type and a body each, with no length.
+
+use std::ops::Range;
+
+use super::Header;
+
+pub(super) const PATHS: u8 = 5;
+pub(super) const GENERATION: u8 = 6;
+pub(super) const CAPABILITIES: u8 = 7;
+pub(super) const NUMBERED_PATHS: u8 = 8;
+pub(super) const RDSD: u8 = 0x52;
+pub(crate) const GRANT: u8 = 0x53;
+pub(crate) const IDLE_INTERVAL: u8 = 0x54;
+
+/// The type and place of each extension, up to the end, an unknown type or a truncated body.
+fn walk(space: [u8; 16]) -> impl Iterator<Item = (u8, Range<usize>)> {
+    let mut at = 0;
+    std::iter::from_fn(move || {
+        let kind = *space.get(at)?;
+        let size = match kind {
+            NUMBERED_PATHS => 1,
+            PATHS => 2,
+            1 | 2 | GENERATION | CAPABILITIES | IDLE_INTERVAL => 4,
+            // An RDMA cookie, the size of an RDMA operation, and Oracle's checksum.
+            3 | 4 | 9 => 8,
+            GRANT => 11,
+            RDSD => 12,
+            _ => return None,
+        };
+        let body = at + 1..at + 1 + size;
+        at = body.end;
+        (body.end <= space.len()).then_some((kind, body))
+    })
+}
+
+/// Where the list ends.
+fn end(space: &[u8; 16]) -> usize {
+    walk(*space).last().map_or(0, |(_, body)| body.end)
+}
+
+pub(super) fn find(space: &[u8; 16], kind: u8) -> Option<&[u8]> {
+    walk(*space).find(|(found, _)| *found == kind).map(|(_, body)| &space[body])
+}
+
+/// Adds an extension to the list, if it fits.
+pub(super) fn append(space: &mut [u8; 16], kind: u8, body: &[u8]) {
+    let at = end(space);
+    if let Some([first, rest @ ..]) = space.get_mut(at..=at + body.len()) {
+        *first = kind;
+        rest.copy_from_slice(body);
+    }
+}
+
+impl Header {
+    /// The body of its extension of this type.
+    pub(crate) fn extension(&self, kind: u8) -> Option<&[u8]> {
+        find(&self.extensions, kind)
+    }
+
+    /// Makes this its only extension.
+    pub(crate) fn set_extension(&mut self, kind: u8, body: &[u8]) {
+        self.extensions = [0; 16];
+        append(&mut self.extensions, kind, body);
+    }
+
+    /// Whether it has extension 8: its sender tells TCP paths apart by their source ports.
+    pub fn numbers_paths(&self) -> bool {
+        self.extension(NUMBERED_PATHS).is_some()
+    }
+
+    /// Adds extension 8.
+    pub fn set_numbers_paths(&mut self) {
+        append(&mut self.extensions, NUMBERED_PATHS, &[0]);
+    }
+}
