@@ -16,6 +16,7 @@ use rds_proto::TransportKind;
 
 use super::address::{SharedAddr, SharedIp};
 use super::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering};
+use super::mailbox::{AnswerSlot, Explanation, RequestSlot};
 use super::{Head, Page, Preamble, QueuePage, RingStarts, RobustMutex};
 
 /// How many addresses one socket can have unacknowledged messages for.
@@ -148,7 +149,11 @@ pub struct ClientPage {
     pub expiry: AtomicU32,
     /// Nonzero to be told when a peer goes down, comes back or loses its state.
     pub watch_peers: AtomicU32,
-    spare: [AtomicU64; 31],
+    spare: [AtomicU64; 22],
+    /// The name of the program that made the socket, by its own account.
+    pub comm: [AtomicU64; 2],
+    /// What the application asks of the daemon.
+    pub request: RequestSlot,
 
     /// Where messages go.
     pub destinations: [Destination; MAX_DESTINATIONS],
@@ -161,6 +166,8 @@ impl ClientPage {
     pub const CLOSING: u32 = 1;
     /// In `attention`: the descriptor should be readable and has no token.
     pub const TOKEN: u32 = 2;
+    /// In `attention`: a request has been posted.
+    pub const REQUEST: u32 = 1 << 8;
 }
 
 // SAFETY: `repr(C)`, a preamble first, and only atomics and mutexes; `ring` asserts the size.
@@ -244,10 +251,16 @@ pub struct DaemonPage {
     /// The part of `released` that was given back ahead of its acknowledgement. A commit stores it
     /// before `released`.
     pub unconfirmed: AtomicU64,
-    spare: [AtomicU64; 30],
+    spare: [AtomicU64; 27],
+    /// The inode of the network namespace that the descriptor belongs to, or zero if unknown.
+    pub namespace: AtomicU64,
+    /// The answer to [`ClientPage::request`].
+    pub answer: AnswerSlot,
 
     /// `released`, for each of the client's destinations.
     pub released_by_slot: [AtomicU64; MAX_DESTINATIONS],
+    /// Why the request was refused.
+    pub explanation: Explanation,
 }
 
 impl DaemonPage {
@@ -255,6 +268,8 @@ impl DaemonPage {
     pub const EXPIRY: u64 = 1;
     /// In `features`: it follows [`ClientPage::watch_peers`].
     pub const PEER_NOTICES: u64 = 2;
+    /// In `features`: it answers [`ClientPage::request`].
+    pub const MAILBOX: u64 = 1 << 8;
 
     const TRANSPORTS: [TransportKind; 4] =
         [TransportKind::Tcp, TransportKind::Ib, TransportKind::Iwarp, TransportKind::Loop];
