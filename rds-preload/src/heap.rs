@@ -2,15 +2,16 @@
 //! POSIX lets a handler call `socket`, `bind` and `close`.
 //!
 //! Small blocks come from an arena and return to a lock-free list for their size. The rest are
-//! mappings.
+//! mappings. The arena is mapped at the first allocation, so that a program with no RDS socket pays
+//! nothing for it under `ulimit -d` or `mlockall`.
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::cell::UnsafeCell;
 use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, AtomicUsize};
 
-use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::mm;
 
 const ARENA_LEN: usize = 4 << 20;
 const SMALLEST: usize = 32;
@@ -20,12 +21,10 @@ const CLASSES: usize = (LARGEST / SMALLEST).ilog2() as usize + 1;
 const ALIGNMENT: usize = 4096;
 
 #[global_allocator]
-static HEAP: Heap = Heap {
-    arena: UnsafeCell::new([0; ARENA_LEN]),
-    links: [const { AtomicU32::new(0) }; ARENA_LEN / SMALLEST],
-    free: [const { AtomicU64::new(0) }; CLASSES],
-    used: AtomicUsize::new(0),
-};
+static ALLOCATOR: Allocator = Allocator;
+static HEAP: AtomicPtr<Heap> = AtomicPtr::new(ptr::null_mut());
+
+struct Allocator;
 
 /// A block's number is its offset in units of [`SMALLEST`], plus one so that zero ends a list.
 #[repr(C, align(4096))]
@@ -50,7 +49,36 @@ fn with_first(list: u64, block: u32) -> u64 {
     (list >> 32).wrapping_add(1) << 32 | u64::from(block)
 }
 
+/// Maps the arena, unless that has been done. `false` if there is no memory for it.
+pub fn prepare() -> bool {
+    Heap::get().is_some()
+}
+
 impl Heap {
+    fn get() -> Option<&'static Self> {
+        if HEAP.load(Acquire).is_null() {
+            let new = map(size_of::<Self>()).cast::<Self>();
+            if HEAP.compare_exchange(ptr::null_mut(), new, AcqRel, Acquire).is_err()
+                && !new.is_null()
+            {
+                // SAFETY: it was mapped above, and another thread's is in use instead.
+                let _ = unsafe { mm::munmap(new.cast(), size_of::<Self>()) };
+            }
+        }
+        Self::existing()
+    }
+
+    fn existing() -> Option<&'static Self> {
+        // SAFETY: null, or pages that are never unmapped and whose zeros are an empty heap.
+        unsafe { HEAP.load(Acquire).as_ref() }
+    }
+
+    /// Where a block is in the arena, if it is from there.
+    fn offset_of(&self, block: *mut u8) -> Option<usize> {
+        Some(block.addr().wrapping_sub(self.arena.get().addr()))
+            .filter(|&offset| offset < ARENA_LEN)
+    }
+
     fn list(&self, size: usize) -> &AtomicU64 {
         &self.free[(size / SMALLEST).ilog2() as usize]
     }
@@ -69,29 +97,30 @@ impl Heap {
 }
 
 // SAFETY: blocks are disjoint, and at least as large and as aligned as asked.
-unsafe impl GlobalAlloc for Heap {
+unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         if layout.align() > ALIGNMENT {
             return ptr::null_mut();
         }
         let size = block_size(layout);
         if size <= LARGEST
-            && let Some(offset) = self.reuse(size).or_else(|| self.carve(size))
+            && let Some(heap) = Heap::get()
+            && let Some(offset) = heap.reuse(size).or_else(|| heap.carve(size))
         {
-            return self.arena.get().cast::<u8>().wrapping_add(offset);
+            return heap.arena.get().cast::<u8>().wrapping_add(offset);
         }
         map(layout.size())
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        let offset = block.addr().wrapping_sub(self.arena.get().addr());
-        if offset >= ARENA_LEN {
+        let found = Heap::existing().and_then(|heap| Some((heap, heap.offset_of(block)?)));
+        let Some((heap, offset)) = found else {
             // SAFETY: `alloc` mapped it with this length.
             let _ = unsafe { mm::munmap(block.cast(), layout.size()) };
             return;
-        }
-        let _ = self.list(block_size(layout)).fetch_update(AcqRel, Acquire, |list| {
-            self.links[offset / SMALLEST].store(list as u32, Relaxed);
+        };
+        let _ = heap.list(block_size(layout)).fetch_update(AcqRel, Acquire, |list| {
+            heap.links[offset / SMALLEST].store(list as u32, Relaxed);
             Some(with_first(list, (offset / SMALLEST + 1) as u32))
         });
     }
@@ -99,10 +128,7 @@ unsafe impl GlobalAlloc for Heap {
 
 /// Zeroed pages, or null.
 pub fn map(len: usize) -> *mut u8 {
-    let protection = ProtFlags::READ | ProtFlags::WRITE;
-    // SAFETY: the kernel picks the address, so no existing memory is affected.
-    let pages = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, protection, MapFlags::PRIVATE) };
-    pages.map_or(ptr::null_mut(), |pages| pages.cast())
+    rds_client::ipc::shm::map_anonymous(len).map_or(ptr::null_mut(), |pages| pages.cast())
 }
 
 #[cfg(test)]
@@ -122,7 +148,7 @@ mod tests {
             }
         };
         std::thread::scope(|scope| (1..=4).for_each(|seed| drop(scope.spawn(move || churn(seed)))));
-        let used = super::HEAP.used.load(super::Relaxed);
+        let used = super::Heap::get().unwrap().used.load(super::Relaxed);
         assert!(used > super::ARENA_LEN - super::LARGEST, "the arena never ran out");
     }
 }

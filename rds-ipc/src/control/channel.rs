@@ -14,7 +14,7 @@ use rustix::net::{
 };
 use serde::de::DeserializeOwned;
 
-use super::{DetailedReport, ExtendedReply, Frame, Refusal, Reply, Request};
+use super::{DetailedReport, ExtendedReply, Frame, Refusal, Reply, Request, process_names};
 use crate::path;
 
 /// The most descriptors that one frame carries.
@@ -52,6 +52,7 @@ impl ControlError {
         match self {
             Self::NoDaemon(_) => libc::ENETDOWN,
             Self::Refused(refusal) => refusal.code.errno(),
+            Self::Io(error) if error.kind() == io::ErrorKind::OutOfMemory => libc::ENOMEM,
             Self::Io(error) => error.raw_os_error().unwrap_or(libc::EIO),
             Self::Protocol(_) => libc::EPROTO,
         }
@@ -209,7 +210,10 @@ impl Channel {
     pub fn detailed_report(&mut self, queues: bool) -> Result<DetailedReport, ControlError> {
         self.write(&Request::Info { queues }, None)?;
         match self.read()? {
-            ExtendedReply::Info(report) => Ok(*report),
+            ExtendedReply::Info(mut report) => {
+                process_names::fill_in(&mut report);
+                Ok(*report)
+            }
             ExtendedReply::Refused(refusal) => Err(refusal.into()),
             other => Err(ControlError::Protocol(format!("unexpected reply {other:?}"))),
         }
@@ -259,7 +263,9 @@ impl Channel {
 
     fn fill(&mut self) -> io::Result<()> {
         let had = self.unread.len();
-        self.unread.resize(had + had.clamp(4096, 1 << 18), 0);
+        let more = had.clamp(4096, 1 << 18);
+        self.unread.try_reserve(more)?;
+        self.unread.resize(had + more, 0);
         let space = &mut self.unread[had..];
         let got = receive_with_descriptors(self.socket.as_fd(), space, &mut self.descriptors);
         self.unread.truncate(had + got.as_ref().unwrap_or(&0));

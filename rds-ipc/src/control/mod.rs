@@ -9,6 +9,8 @@ mod details;
 mod event;
 mod extended;
 mod frame;
+pub mod mailbox;
+mod process_names;
 mod report;
 mod request;
 

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
+use super::requests::Posted;
 use super::wait::uncancellable;
 use super::{Endpoint, SendError};
 use crate::control::{Channel, ControlError, RefusalCode, Request};
@@ -94,19 +95,27 @@ impl Endpoint {
         to: IpAddr,
         timeout: Duration,
     ) -> Option<Result<(), SendError>> {
-        let path = self.daemon_socket()?;
-        let answer = uncancellable(|| {
-            Channel::connect_with_timeout(path, timeout)?.call(&Request::Route { to }, Some(fd))
-        });
-        match answer {
-            Ok(_) => Some(Ok(())),
-            Err(ControlError::Refused(refusal)) => Some(match refusal.code {
-                RefusalCode::Unreachable => Err(SendError::Unreachable),
-                RefusalCode::Limit | RefusalCode::Resources => Err(SendError::NoConnection),
-                _ => Ok(()),
-            }),
-            Err(_) => None,
-        }
+        let (path, request) = (self.daemon_socket()?, Request::Route { to });
+        let answer = match self.for_mailbox(&request) {
+            Some(words) => match self.post(fd, words, timeout, Duration::ZERO) {
+                Posted::Answered(outcome) => outcome,
+                Posted::Unrung | Posted::TimedOut => return None,
+            },
+            None => {
+                let call =
+                    || Channel::connect_with_timeout(path, timeout)?.call(&request, Some(fd));
+                match uncancellable(call) {
+                    Ok(_) => Ok(()),
+                    Err(ControlError::Refused(refusal)) => Err(refusal),
+                    Err(_) => return None,
+                }
+            }
+        };
+        Some(match answer.map_err(|refusal| refusal.code) {
+            Err(RefusalCode::Unreachable) => Err(SendError::Unreachable),
+            Err(RefusalCode::Limit | RefusalCode::Resources) => Err(SendError::NoConnection),
+            _ => Ok(()),
+        })
     }
 
     /// Gives a new address a slot, if one is free.

@@ -5,7 +5,9 @@ mod asynchronous;
 mod destinations;
 mod features;
 mod item;
+mod program;
 mod receive;
+mod requests;
 mod send;
 mod status;
 mod wait;
@@ -16,7 +18,6 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
 
 #[cfg(feature = "tokio")]
 pub use asynchronous::{AsyncEndpoint, watch};
@@ -24,6 +25,7 @@ pub use features::OptionError;
 pub use item::{Item, Message, Received};
 use rds_proto::TransportKind;
 pub use receive::RecvError;
+use requests::call_with_retries;
 use rustix::net::{AddressFamily, SocketAddrUnix};
 pub use send::SendError;
 use status::StatusView;
@@ -37,9 +39,6 @@ use crate::shm::{
     Access, ClientPage, CongestionTable, DaemonPage, LAYOUT, Mapping, ReadOnly, ReadOnlyMapping,
 };
 use crate::{Spinner, path};
-
-/// How long a request about a socket waits for a daemon that is restarting.
-const RESTART_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// One socket's shared memory, mapped into this process.
 ///
@@ -78,7 +77,9 @@ impl Endpoint {
         let Ok([fd, files @ ..]) = <[OwnedFd; 4]>::try_from(channel.take_descriptors()) else {
             return Err(ControlError::Protocol("the socket's descriptors are missing".into()));
         };
-        Ok((Self::from_new_files(&files, Some(channel.path().into()))?, fd))
+        let endpoint = Self::from_new_files(&files, Some(channel.path().into()))?;
+        program::record_name(&endpoint.client);
+        Ok((endpoint, fd))
     }
 
     /// Maps the client, daemon and congestion files of a socket that nobody has used yet.
@@ -159,12 +160,6 @@ impl Endpoint {
         self.control.as_deref()
     }
 
-    /// Sends a request with this socket attached, waiting out a restart of the daemon.
-    pub fn call(&self, fd: BorrowedFd<'_>, request: &Request) -> Result<Reply, ControlError> {
-        let path = self.daemon_socket().ok_or(ControlError::NoDaemon(Vec::new()))?;
-        Ok(call_with_retries(|| Channel::connect(path), request, fd)?.0)
-    }
-
     /// Binds, and returns the address with its port filled in.
     pub fn bind(
         &self,
@@ -236,21 +231,5 @@ impl Endpoint {
     #[inline]
     fn is_cut_off(&self) -> bool {
         self.daemon.cut_off().load(Relaxed) != 0
-    }
-}
-
-fn call_with_retries(
-    connect: impl Fn() -> Result<Channel, ControlError>,
-    request: &Request,
-    fd: BorrowedFd<'_>,
-) -> Result<(Reply, Channel), ControlError> {
-    let deadline = Instant::now() + RESTART_TIMEOUT;
-    loop {
-        match connect().and_then(|mut channel| Ok((channel.call(request, Some(fd))?, channel))) {
-            Err(error) if error.is_outage() && Instant::now() < deadline => {
-                std::thread::sleep(Duration::from_millis(10));
-            }
-            result => return result,
-        }
     }
 }

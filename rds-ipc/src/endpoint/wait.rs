@@ -194,15 +194,18 @@ impl Endpoint {
 
     #[cold]
     pub(super) fn ring_doorbell(&self, fd: BorrowedFd<'_>) -> bool {
+        // If its queue is full the daemon will wake anyway, and a new daemon looks at every socket.
+        matches!(self.send_ring(fd), Ok(()) | Err(Errno::AGAIN | Errno::CONNREFUSED))
+    }
+
+    pub(super) fn send_ring(&self, fd: BorrowedFd<'_>) -> Result<(), Errno> {
         // The daemon leaves a write blocker unread, and so cannot see a datagram behind it. A new
         // blocker, with a new number, makes it read the old one.
-        let sent = if self.has_write_blocker() {
+        if self.has_write_blocker() {
             self.send_write_blocker(fd)
         } else {
             self.send_to_doorbell(fd, &[])
-        };
-        // If its queue is full the daemon will wake anyway, and a new daemon looks at every socket.
-        matches!(sent, Ok(()) | Err(Errno::AGAIN | Errno::CONNREFUSED))
+        }
     }
 
     pub(super) fn has_write_blocker(&self) -> bool {

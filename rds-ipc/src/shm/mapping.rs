@@ -10,8 +10,9 @@ use std::ptr::{self, NonNull};
 
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
 
-use super::{Page, Preamble, QueuePage, Ring};
+use super::{Page, Preamble, QueuePage, Ring, unlocked};
 
 /// What a mapping may do to its file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,7 +63,12 @@ impl<P: Page> Mapping<P> {
         sharing: MapFlags,
     ) -> io::Result<Self> {
         // SAFETY: the kernel picks the address, so no existing memory is affected.
-        let base = unsafe { mm::mmap(ptr::null_mut(), P::MAPPED, protection, sharing, file, 0)? };
+        let base = unsafe {
+            unlocked::map(P::MAPPED, |len| {
+                mm::mmap(ptr::null_mut(), len, protection, sharing, file, 0)
+            })
+        };
+        let base = base.map_err(|errno| explain(errno, P::MAPPED))?;
         // SAFETY: advice about this mapping, which changes no contents. A core dump would
         // otherwise walk every hole.
         let _ = unsafe { mm::madvise(base, P::MAPPED, Advice::LinuxDontDump) };
@@ -126,8 +132,9 @@ impl<P: Page> Mapping<P> {
             let at = self.base.as_ptr().add(start).cast();
             mm::madvise(at, range.end - start, advice)
         };
-        // Before Linux 5.14 the pages come on first touch instead.
-        matches!(done, Ok(()) | Err(Errno::INVAL))
+        // Before Linux 5.14, or where a seccomp filter refuses the call, the pages come on first
+        // touch instead.
+        matches!(done, Ok(()) | Err(Errno::INVAL | Errno::PERM | Errno::ACCESS | Errno::NOSYS))
     }
 
     /// Frees the file's pages from `offset` on. They read as zeros afterwards.
@@ -150,6 +157,22 @@ impl<P: Page> Mapping<P> {
         // that another process may change at any time anyway.
         let _ = unsafe { mm::madvise(self.base.as_ptr().cast(), P::MAPPED, Advice::LinuxDontNeed) };
     }
+}
+
+/// Names the limit that `mmap` ran into.
+fn explain(errno: Errno, len: usize) -> io::Error {
+    let cause = match errno {
+        Errno::AGAIN => "all the memory that ulimit -l allows is locked".to_owned(),
+        Errno::NOMEM => match getrlimit(Resource::As).current {
+            Some(limit) => {
+                format!("the address space is limited to {} MiB (ulimit -v)", limit >> 20)
+            }
+            None => "the process has reached vm.max_map_count or ulimit -d".to_owned(),
+        },
+        _ => return errno.into(),
+    };
+    let text = format!("cannot map {} MiB of shared memory: {cause}", len.div_ceil(1 << 20));
+    io::Error::new(io::ErrorKind::OutOfMemory, text)
 }
 
 impl<P: Page> Deref for Mapping<P> {

@@ -9,6 +9,7 @@
 pub mod address;
 mod congestion;
 mod layout;
+pub mod mailbox;
 mod mapping;
 mod mutex;
 mod page;
@@ -17,6 +18,7 @@ pub mod record;
 mod ring;
 mod routes;
 pub mod signal;
+mod unlocked;
 
 pub use congestion::CongestionTable;
 pub use layout::{
@@ -29,6 +31,7 @@ pub(crate) use read_only::{ClientDoorbell, ClientProgress, ClientTokens};
 pub use read_only::{ReadOnly, ReadOnlyMapping};
 pub use ring::{Corrupt, Head, Record, Ring, RingStarts, Space};
 pub use routes::Routes;
+pub use unlocked::map_anonymous;
 
 /// The atomics in use, so that `rds-loom` can compile the ring and the signals on loom's.
 pub mod atomic {

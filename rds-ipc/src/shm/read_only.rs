@@ -16,6 +16,7 @@ use rustix::thread::futex;
 
 use super::address::SharedAddr;
 use super::atomic::{AtomicU32, AtomicU64, Ordering};
+use super::mailbox::{AnswerSlot, Explanation};
 use super::signal::{Doorbell, Progress, Settling, Tokens};
 use super::{
     ClientPage, CongestionTable, Corrupt, DaemonPage, Head, MAX_DESTINATIONS, Mapping, Page,
@@ -90,6 +91,17 @@ impl ReadOnly<SharedAddr> {
     }
 }
 
+impl ReadOnly<AnswerSlot> {
+    /// The futex to sleep on.
+    pub(crate) fn count(&self) -> &ReadOnly<AtomicU32> {
+        ReadOnly::of(&self.0.count)
+    }
+
+    pub(crate) fn read<T>(&self, ticket: u64, read: impl FnOnce(u32) -> T) -> Option<T> {
+        self.0.read(ticket, read)
+    }
+}
+
 impl<T, const N: usize> ReadOnly<[T; N]> {
     /// An element, unless `index` is out of range.
     #[inline]
@@ -136,7 +148,9 @@ fields!(DaemonPage {
     receive_progress: AtomicU32,
     features: AtomicU64,
     unconfirmed: AtomicU64,
+    answer: AnswerSlot,
     released_by_slot: [AtomicU64; MAX_DESTINATIONS],
+    explanation: Explanation,
 });
 
 fields!(CongestionTable {

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64};
 
 use rds_client::ipc::Endpoint;
+use rustix::io::Errno;
 
 use super::borrow;
 use super::pool::{Pool, Pooled};
@@ -48,18 +49,13 @@ impl Default for Entry {
     }
 }
 
-fn inode(fd: BorrowedFd<'_>) -> Option<u64> {
-    let status = rustix::fs::fstat(fd).ok()?;
-    (status.st_mode & libc::S_IFMT == libc::S_IFSOCK).then_some(status.st_ino)
-}
-
 impl Entry {
     /// An entry that counts one descriptor.
-    pub fn create(endpoint: Endpoint, fd: BorrowedFd<'_>) -> &'static Pooled<Self> {
+    pub fn create(endpoint: Endpoint) -> &'static Pooled<Self> {
         let entry = ENTRIES.claim();
+        entry.inode.store(endpoint.daemon_page().inode().load(Relaxed), Relaxed);
         // SAFETY: it is newly claimed, so nothing leads to it.
         unsafe { *entry.endpoint.get() = Some(endpoint) };
-        entry.inode.store(inode(fd).unwrap_or(0), Relaxed);
         entry.needs_verifying.store(false, Relaxed);
         entry.descriptors.store(1, SeqCst);
         entry
@@ -75,7 +71,14 @@ impl Entry {
 
     /// Whether `fd` really is this socket. One system call.
     pub fn is_behind(&self, fd: RawFd) -> bool {
-        inode(borrow(fd)) == Some(self.inode.load(Relaxed))
+        match rustix::fs::fstat(borrow(fd)) {
+            Ok(file) => {
+                file.st_mode & libc::S_IFMT == libc::S_IFSOCK
+                    && file.st_ino == self.inode.load(Relaxed)
+            }
+            // A seccomp filter's refusal says nothing about the descriptor.
+            Err(errno) => errno != Errno::BADF,
+        }
     }
 
     /// Counts one more descriptor, unless the last has gone.

@@ -3,22 +3,19 @@
 //!
 //! A thread names the socket in its [`Hazard`] and then checks that the descriptor still leads
 //! there. A closer unlinks the descriptor and then reads every hazard. That needs a full fence on
-//! both sides, and `membarrier` lets the closer pay for both.
+//! both sides, and [`fences`] lets the closer pay for both.
 
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, compiler_fence, fence};
+use std::sync::atomic::{AtomicPtr, AtomicU32, fence};
 use std::{iter, ptr};
 
-use rustix::thread::{MembarrierCommand, membarrier};
-
 use super::entry::Entry;
+use super::fences;
 use super::pool::{Pool, Pooled, follow};
 
 static HAZARDS: Pool<Hazard> = Pool::new();
-/// Whether `membarrier` works here. It is settled before the first socket is registered.
-static ASYMMETRIC: AtomicBool = AtomicBool::new(false);
 /// The key whose destructor tells of a thread's exit, plus one.
 static EXIT_KEY: AtomicU32 = AtomicU32::new(0);
 
@@ -71,7 +68,7 @@ impl Hazard {
     #[inline]
     pub fn hold(&self, entry: &'static Pooled<Entry>) {
         self.held.store(ptr::from_ref(entry).cast_mut(), Relaxed);
-        light_fence();
+        fences::light();
     }
 
     /// Lets go, and frees the socket if it was closed meanwhile.
@@ -79,15 +76,10 @@ impl Hazard {
     pub fn release(&self) {
         if let Some(entry) = follow(&self.held) {
             self.held.store(ptr::null_mut(), Release);
-            light_fence();
+            fences::light();
             free_if_retired(entry);
         }
     }
-}
-
-#[inline]
-fn light_fence() {
-    if ASYMMETRIC.load(Relaxed) { compiler_fence(SeqCst) } else { fence(SeqCst) }
 }
 
 fn own() -> impl Iterator<Item = &'static Pooled<Hazard>> {
@@ -125,9 +117,8 @@ pub fn held_elsewhere(entry: &Pooled<Entry>) -> bool {
     if foreign().next().is_none() {
         return false;
     }
-    let unsure =
-        ASYMMETRIC.load(Relaxed) && membarrier(MembarrierCommand::PrivateExpedited).is_err();
-    unsure || foreign().any(|hazard| ptr::eq(hazard.held.load(Acquire), entry))
+    fences::heavy();
+    foreign().any(|hazard| ptr::eq(hazard.held.load(Acquire), entry))
 }
 
 /// Ends this thread's innermost call, which will not return.
@@ -161,16 +152,5 @@ pub fn watch_for_thread_exit() {
     // SAFETY: `key` is a valid place for the result.
     if unsafe { libc::pthread_key_create(&mut key, Some(on_exit)) } == 0 {
         EXIT_KEY.store(key + 1, Relaxed);
-    }
-}
-
-/// Call before registering a socket. A `fork` child inherits the effect.
-pub fn prepare() {
-    static TRIED: AtomicBool = AtomicBool::new(false);
-    if !TRIED.load(Acquire) {
-        if membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok() {
-            ASYMMETRIC.store(true, SeqCst);
-        }
-        TRIED.store(true, Release);
     }
 }

@@ -3,6 +3,7 @@
 //! Looking one up takes no lock, makes no system call and does no atomic read-modify-write.
 
 mod entry;
+mod fences;
 mod hazard;
 mod pool;
 mod sleep;
@@ -165,7 +166,7 @@ impl Descriptor {
             return None;
         }
         let entry = match Endpoint::adopt(fd) {
-            Ok(endpoint) => create_entry(endpoint, fd),
+            Ok(endpoint) => create_entry(endpoint),
             Err(error) => return Some(Err(errno_of(&error))),
         };
         if !self.slot.change(Kind::Inherited, Kind::Mapped(entry)) {
@@ -223,7 +224,7 @@ pub fn closing(range: RangeInclusive<u32>) -> bool {
 /// Registers a new socket.
 pub fn register(fd: RawFd, endpoint: Endpoint) -> Result<()> {
     start::ensure();
-    let entry = create_entry(endpoint, borrow(fd));
+    let entry = create_entry(endpoint);
     // In a `vfork` child, the number may mean something else to the parent.
     entry.needs_verifying.store(!process::owns_memory(), Relaxed);
     assign(fd, Kind::Mapped(entry)).then_some(()).ok_or(Errno::NOMEM)
@@ -239,10 +240,10 @@ pub fn examine(fd: RawFd) {
     }
 }
 
-fn create_entry(mut endpoint: Endpoint, fd: BorrowedFd<'_>) -> &'static Pooled<Entry> {
-    hazard::prepare();
+fn create_entry(mut endpoint: Endpoint) -> &'static Pooled<Entry> {
+    fences::prepare();
     endpoint.set_futex_wait(sleep::sleep);
-    Entry::create(endpoint, fd)
+    Entry::create(endpoint)
 }
 
 fn remove_descriptor(entry: &Pooled<Entry>) {

@@ -84,8 +84,8 @@ fn sleep_cancellably(
     };
     // SAFETY: it is the caller's own type.
     unsafe { pthread_setcanceltype(kind, &mut 0) };
-    // It came with Linux 5.16, and older seccomp profiles forbid it. The caller tries again.
-    if matches!(result, Err(Errno::NOSYS | Errno::PERM)) {
+    // It came with Linux 5.16, and seccomp filters refuse it with any errno. The caller tries again.
+    if !matches!(result, Ok(()) | Err(Errno::AGAIN | Errno::INTR | Errno::TIMEDOUT)) {
         HAS_WAITV.store(false, Relaxed);
     }
     result

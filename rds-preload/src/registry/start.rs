@@ -8,6 +8,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 
 use rustix::fs::{Mode, OFlags, RawDir};
+use rustix::time::{ClockId, clock_gettime};
 
 use super::hazard;
 use crate::{Result, cancel, process};
@@ -43,6 +44,8 @@ fn start() {
     }
     // Threads that race here all search, since none can wait for another.
     process::take_over();
+    // The first reading of the clock looks a symbol up, which is unsafe in a signal handler.
+    let _ = clock_gettime(ClockId::Monotonic);
     find_sockets();
     STARTED.store(true, Release);
     if !HOOKED.swap(true, SeqCst) {
@@ -65,12 +68,16 @@ fn search_proc() -> Result<()> {
     let folder = rustix::fs::open(c"/proc/self/fd", flags, Mode::empty())?.into_raw_fd();
     let mut space = [MaybeUninit::uninit(); 1024];
     let mut names = RawDir::new(super::borrow(folder), &mut space);
-    while let Some(Ok(name)) = names.next() {
-        if let Some(fd) = name.file_name().to_str().ok().and_then(|text| text.parse().ok()) {
-            super::examine(fd);
-        }
+    let mut outcome = Ok(());
+    while outcome.is_ok()
+        && let Some(name) = names.next()
+    {
+        outcome = name.map(|name| {
+            let fd = name.file_name().to_str().ok().and_then(|text| text.parse().ok());
+            fd.into_iter().for_each(super::examine);
+        });
     }
     // SAFETY: it was opened above. Dropping it would call the library's own `close`.
     unsafe { rustix::io::close(folder) };
-    Ok(())
+    outcome
 }

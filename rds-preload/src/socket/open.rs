@@ -1,6 +1,6 @@
 //! `socket`.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, IntoRawFd, OwnedFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -10,17 +10,16 @@ use rds_client::ControlError;
 use rds_client::control::{Channel, RefusalCode};
 use rds_client::ipc::{Endpoint, path};
 use rustix::io::{Errno, FdFlags};
+use rustix::time::Timespec;
 
-use crate::errno::errno_of;
-use crate::{Result, process, registry};
+use crate::{Result, errno, heap, process, registry};
 
 /// How long a process that has had a socket waits for the daemon to come back.
 const RESTART_TIMEOUT: Duration = Duration::from_secs(3);
+const RETRY_PERIOD: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
 
 /// Whether the daemon answered the latest request for a socket.
 static ANSWERED: AtomicBool = AtomicBool::new(false);
-/// Whether the present run of failures has been explained.
-static EXPLAINED: AtomicBool = AtomicBool::new(false);
 
 /// The arguments of `socket` and `socketpair`.
 pub fn check_kind(kind: c_int, protocol: c_int) -> Result<()> {
@@ -34,8 +33,12 @@ pub fn check_kind(kind: c_int, protocol: c_int) -> Result<()> {
 
 pub fn socket(kind: c_int, protocol: c_int) -> Result<c_int> {
     check_kind(kind, protocol)?;
+    if !heap::prepare() {
+        errno::explain("cannot map its 4.5 MiB heap; see ulimit -v, ulimit -d and ulimit -l");
+        return Err(Errno::NOMEM);
+    }
     let (endpoint, fd) = open().map_err(|error| explain(&error))?;
-    EXPLAINED.store(false, Relaxed);
+    errno::note_success();
     let fd = lowest(fd);
     if kind & SOCK_NONBLOCK != 0 {
         rustix::io::ioctl_fionbio(&fd, true)?;
@@ -57,7 +60,7 @@ fn open() -> Result<(Endpoint, OwnedFd), ControlError> {
             ANSWERED.store(!outage, Relaxed);
             return result;
         }
-        std::thread::sleep(Duration::from_millis(10));
+        let _ = rustix::thread::nanosleep(&RETRY_PERIOD);
     }
 }
 
@@ -76,19 +79,15 @@ fn lowest(fd: OwnedFd) -> OwnedFd {
     copy.filter(|copy| copy.as_raw_fd() < fd.as_raw_fd()).unwrap_or(fd)
 }
 
-/// Says on standard error what the errno cannot, once for a run of failures.
+/// The errno of a `socket` that has failed. Standard error gets the cause.
 fn explain(error: &ControlError) -> Errno {
-    let errno = match (error, errno_of(error)) {
-        (_, errno @ (Errno::MFILE | Errno::NFILE)) => return errno,
-        (ControlError::Refused(refusal), _) if refusal.code == RefusalCode::Limit => Errno::NOBUFS,
-        (_, Errno::NOMEM) => Errno::NOMEM,
-        _ => Errno::AFNOSUPPORT,
-    };
-    if !EXPLAINED.swap(true, Relaxed) {
-        let reason = error.to_string().replace(char::is_control, "\u{fffd}");
-        // SAFETY: at worst standard error is closed, and the write fails.
-        let stderr = unsafe { BorrowedFd::borrow_raw(libc::STDERR_FILENO) };
-        let _ = rustix::io::write(stderr, format!("librds_preload: {reason}\n").as_bytes());
+    if let Some(shortage) = errno::descriptor_shortage(error) {
+        return shortage;
     }
-    errno
+    errno::explain(&error.to_string());
+    match error {
+        ControlError::Refused(refusal) if refusal.code == RefusalCode::Limit => Errno::NOBUFS,
+        _ if error.errno() == libc::ENOMEM => Errno::NOMEM,
+        _ => Errno::AFNOSUPPORT,
+    }
 }
