@@ -17,6 +17,7 @@ mod idle;
 mod inbound;
 mod kernel_paths;
 mod lanes;
+mod mailbox;
 mod opening;
 mod outbound;
 mod reconfigure;
@@ -147,6 +148,7 @@ impl Engine {
         outbound::serve_connections(tables, txn, cx);
         inbound::find_input(tables, txn, cx, cx.counters.link_writes != writes);
         inbound::serve_links(tables, txn, cx);
+        self.answer_requests();
         self.run_timers();
         let Self { tables, txn, cx, .. } = self;
         outbound::serve_connections(tables, txn, cx);

@@ -84,7 +84,7 @@ pub(super) fn make(
         pid: std::process::id(),
         started_at: date(started.1),
     };
-    report.daemon = Detailed { base, details: daemon_details(cx) };
+    report.daemon = Detailed { base, details: daemon_details(sockets, cx) };
     let socket =
         |(_, socket)| Detailed { base: socket_report(socket), details: socket_details(socket) };
     report.sockets = sockets.iter().map(socket).collect();
@@ -114,9 +114,9 @@ pub(super) fn make(
     report
 }
 
-fn daemon_details(cx: &Context) -> DaemonDetails {
+fn daemon_details(sockets: &Sockets, cx: &Context) -> DaemonDetails {
     let mut details = DaemonDetails::default();
-    details.problem = cx.folder.problem();
+    details.problem = cx.folder.problem().or_else(|| sockets.problem());
     details
 }
 
@@ -233,8 +233,6 @@ fn queues(sockets: &Sockets, peers: &Peers) -> Queues {
 
 fn socket_report(socket: &Socket) -> SocketReport {
     let page = &socket.page;
-    let comm = page.comm.each_ref().map(|word| word.load(Relaxed).to_ne_bytes());
-    let comm = comm.as_flattened().split(|&byte| byte == 0).next().unwrap_or_default();
     SocketReport {
         bound: socket.address,
         connected: socket.client.peer.get(),
@@ -248,6 +246,6 @@ fn socket_report(socket: &Socket) -> SocketReport {
         inode: page.inode.load(Relaxed),
         uid: socket.uid,
         pid: socket.pid(),
-        comm: String::from_utf8_lossy(comm).into(),
+        comm: socket.comm(),
     }
 }
