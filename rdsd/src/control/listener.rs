@@ -41,9 +41,17 @@ pub fn prepare_folder(socket: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// The socket's file, which is removed when this is dropped.
+/// The device and inode of the file at `path`. They are not reused while a socket is bound to it.
+pub(super) fn identity(path: &Path) -> std::io::Result<(u64, u64)> {
+    fs::metadata(path).map(|file| (file.dev(), file.ino()))
+}
+
+/// The socket's file, which is removed when this is dropped, unless another has taken its place.
 #[derive(Debug)]
-pub struct Listener(PathBuf);
+pub struct Listener {
+    path: PathBuf,
+    identity: (u64, u64),
+}
 
 impl Listener {
     /// Fails if something answers at `path`. Call it with the state folder locked.
@@ -63,7 +71,7 @@ impl Listener {
             })?;
             let socket = socket2::Socket::new(Domain::UNIX, Type::STREAM, None)?;
             socket.bind(&SockAddr::unix(path)?)?;
-            let file = Self(path.into());
+            let file = Self { path: path.into(), identity: identity(path)? };
             // Nobody can connect until `listen`, by when the permissions are right.
             std::os::unix::fs::chown(path, None, group)?;
             fs::set_permissions(path, Permissions::from_mode(settings.mode))?;
@@ -84,6 +92,8 @@ fn group_id(name: &str) -> anyhow::Result<u32> {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        let _ = fs::remove_file(&self.0);
+        if identity(&self.path).is_ok_and(|found| found == self.identity) {
+            let _ = fs::remove_file(&self.path);
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! The daemon's Unix socket.
 
+mod keeper;
 mod listener;
 mod plain;
 mod requests;
@@ -7,13 +8,14 @@ mod stream;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::fs::File;
 use std::future::poll_fn;
 use std::rc::Rc;
 use std::task::Poll;
 use std::time::Duration;
 
+pub(crate) use keeper::Keeper;
 pub use listener::{Listener, default_path, prepare_folder};
+use nix::sys::eventfd::{EfdFlags, EventFd};
 use rds_ipc::control::{Refusal, RefusalCode, Reply};
 use stream::Stream;
 use tokio::net::{UnixListener, UnixStream};
@@ -66,10 +68,18 @@ impl Drop for ClientPermit {
 
 /// Serves clients for as long as it is polled, each in a local task.
 pub async fn serve(listener: UnixListener, services: Services) -> std::convert::Infallible {
-    let counts = ClientCounts::default();
+    accept_clients(listener, services, ClientCounts::default()).await
+}
+
+async fn accept_clients(
+    listener: UnixListener,
+    services: Services,
+    counts: ClientCounts,
+) -> std::convert::Infallible {
     // Closed when descriptors run out, which frees one to accept a client and tell it why it is
     // refused. Otherwise the client would wait in the backlog.
-    let mut reserve = File::open("/dev/null").ok();
+    let placeholder = || EventFd::from_flags(EfdFlags::EFD_CLOEXEC).ok();
+    let mut reserve = placeholder();
     loop {
         let (accepted, shortage) = match listener.accept().await {
             Ok((stream, _)) => (Some(stream), None),
@@ -85,7 +95,7 @@ pub async fn serve(listener: UnixListener, services: Services) -> std::convert::
         };
         let idle =
             accepted.map(|stream| admit(stream, shortage.as_ref(), &counts, &services)).is_none();
-        reserve = reserve.or_else(|| File::open("/dev/null").ok());
+        reserve = reserve.or_else(placeholder);
         if idle {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }

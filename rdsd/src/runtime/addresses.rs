@@ -1,5 +1,6 @@
 //! Passing what the thread that watches addresses finds on to the engine.
 
+use super::limits::THREAD_ADVICE;
 use crate::bonding::{Bonding, Notice};
 use crate::engine::{AddressChange, Engine, Handle};
 
@@ -8,6 +9,11 @@ impl Handle {
     pub fn follow_addresses(&self) {
         let (bonding, mut notices) = match self.with(|engine| Bonding::start(engine.config())) {
             Ok(started) => started,
+            Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => {
+                return tracing::warn!(
+                    "cannot watch or bond addresses, as no thread can be started; {THREAD_ADVICE}"
+                );
+            }
             Err(error) => {
                 return tracing::warn!(
                     "cannot watch or bond addresses, as netlink failed: {error}"

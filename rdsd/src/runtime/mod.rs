@@ -4,6 +4,7 @@ mod addresses;
 mod clock;
 mod driver;
 mod environment;
+mod limits;
 mod pace;
 mod run;
 mod transports;

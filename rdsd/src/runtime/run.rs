@@ -1,18 +1,18 @@
 //! Starting, serving and stopping.
 
+use std::panic;
 use std::process::ExitCode;
 use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::Context;
 use clap::Parser;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::limits;
 use crate::cli::{self, Cli};
 use crate::config::{self, ExtendedConfig};
-use crate::control::{self, Listener, Services};
+use crate::control::{self, Keeper, Listener, Services};
 use crate::engine::{Engine, Handle};
 use crate::events::Hub;
 use crate::live::Live;
@@ -27,6 +27,7 @@ const MISCONFIGURED: u8 = 2;
 
 /// The whole program.
 pub fn main() -> ExitCode {
+    limits::survive_large_files();
     let cli = Cli::parse();
     let config = match cli.load_extended() {
         Ok(config) => config,
@@ -40,7 +41,10 @@ pub fn main() -> ExitCode {
             .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
     let activated = systemd::Activated::take();
-    let _logging = logging::init(&config.log);
+    let Some(_logging) = start_logging(&config.log) else {
+        eprintln!("rdsd: cannot start the thread that writes the log; {}", limits::THREAD_ADVICE);
+        return ExitCode::FAILURE;
+    };
     match activated.and_then(|activated| run(cli, config, activated)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
@@ -50,15 +54,23 @@ pub fn main() -> ExitCode {
     }
 }
 
+/// `None` if there is no thread for it, which `tracing-appender` reports only by panicking.
+fn start_logging(settings: &config::Log) -> Option<logging::Guard> {
+    let hook = panic::take_hook();
+    panic::set_hook(Box::new(|_| ()));
+    let guard = panic::catch_unwind(|| logging::init(settings));
+    panic::set_hook(hook);
+    guard.ok()
+}
+
 fn run(
     cli: Cli,
     config: ExtendedConfig,
     activated: Option<systemd::Activated>,
 ) -> anyhow::Result<()> {
-    // Each socket and each link takes a descriptor.
-    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most, most).context("cannot raise the descriptor limit")?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    limits::review();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let runtime = runtime.context("cannot start the event loop")?;
     tokio::task::LocalSet::new().block_on(&runtime, serve(cli, config, activated))
 }
 
@@ -89,30 +101,30 @@ async fn serve(
     let engine = Handle::new(Engine::start_extended(config, folder, hub.clone(), Vec::new())?);
     let live = Rc::new(Live::start(cli, engine.clone(), hub.clone())?);
     engine.follow_addresses();
-    let (file, listener) = match activated {
-        Some(activated) => (None, activated.listener),
-        None => Listener::bind(&path, &settings).map(|(file, listener)| (Some(file), listener))?,
-    };
-    listener.set_nonblocking(true)?;
     let services = Services { engine: engine.clone(), hub, live: live.clone() };
-    let clients =
-        tokio::task::spawn_local(control::serve(UnixListener::from_std(listener)?, services));
+    let passed = activated.map(|activated| activated.listener);
+    let mut clients = Keeper::start(path.clone(), passed, settings, services)?;
     tokio::task::spawn_local(systemd::watchdog());
 
     let status = live.status();
     tracing::info!(socket = %path.display(), version = env!("CARGO_PKG_VERSION"), "{status}");
     systemd::ready(&status);
     let stopped = async {
-        loop {
-            tokio::select! {
-                _ = terminate.recv() => break,
-                _ = interrupt.recv() => break,
-                _ = hangup.recv() => live.hang_up(),
+        let signalled = async {
+            loop {
+                tokio::select! {
+                    _ = terminate.recv() => break,
+                    _ = interrupt.recv() => break,
+                    _ = hangup.recv() => live.hang_up(),
+                }
             }
+        };
+        tokio::select! {
+            () = signalled => {}
+            never = clients.watch() => match never {},
         }
         systemd::stopping();
-        clients.abort();
-        drop(file);
+        drop(clients);
         stop(&engine).await;
     };
     tokio::select! {

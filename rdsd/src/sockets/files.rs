@@ -9,12 +9,13 @@ use rds_ipc::shm::{ClientPage, DaemonPage, Head, MAX_DESTINATIONS, QueuePage, Ri
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
+use super::polled::NAMESPACE;
 use super::send::Charge;
 use super::socket::{DAMAGED, Fault, Socket};
 use crate::config;
 use crate::state::{Advance, Folder, Kind, StateFile, damaged, is_damage};
 
-const FEATURES: u64 = DaemonPage::EXPIRY | DaemonPage::PEER_NOTICES;
+const FEATURES: u64 = DaemonPage::EXPIRY | DaemonPage::PEER_NOTICES | DaemonPage::MAILBOX;
 
 /// Who is at the other end of a control connection.
 #[derive(Clone, Copy, Debug)]
@@ -78,6 +79,7 @@ impl Socket {
             page.features.store(FEATURES, Relaxed);
             page.cookie.store(cookie, Relaxed);
             page.inode.store(inode, Relaxed);
+            page.namespace.store(*NAMESPACE, Relaxed);
             page.uid.store(owner.uid, Relaxed);
             page.pid.store(owner.pid, Relaxed);
             for (word, bytes) in page.comm.iter().zip(comm.as_chunks().0) {

@@ -3,6 +3,7 @@
 mod congestion;
 mod files;
 mod maps;
+mod polled;
 mod reaper;
 mod receive;
 mod routes;
@@ -24,6 +25,7 @@ pub use files::{Credentials, Fingerprint, Opened, SocketNumber};
 pub(crate) use files::{abort_application, remove_files};
 pub(crate) use maps::CongestionMaps;
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
+use polled::Polled;
 use rds_proto::grants::{Ledger, Level};
 use rds_proto::ports::FIRST_EPHEMERAL;
 use rds_proto::{Time, TransportKind};
@@ -47,6 +49,8 @@ struct Lists {
     watched: Worklist<SocketId>,
     /// They have unread datagrams at their doorbell.
     rung: Worklist<SocketId>,
+    /// They have posted a request.
+    asking: Worklist<SocketId>,
     /// They get a token unless their reader takes the message first.
     deferred_tokens: Worklist<SocketId>,
     /// They wait for some port's congestion to end.
@@ -64,6 +68,7 @@ pub(crate) struct Sockets {
     by_cookie: FxHashMap<u64, SocketId>,
     by_address: FxHashMap<SocketAddr, SocketId>,
     lists: Lists,
+    polled: Polled,
     /// Holds the doorbells, each with its socket's id as the token.
     epoll: Rc<Epoll>,
     doorbells_due: Time,
@@ -83,6 +88,7 @@ impl Sockets {
             by_cookie: FxHashMap::default(),
             by_address: FxHashMap::default(),
             lists: Lists::default(),
+            polled: Polled::default(),
             epoll,
             doorbells_due: Time::default(),
             overrun: limits.receive_overrun,
@@ -203,6 +209,7 @@ impl Sockets {
         folder.remove(Kind::Descriptor.of(socket.number));
         self.recount(id);
         self.watchers.remove_socket(id);
+        self.polled.ids.remove(id);
         self.reaper.lingering.add(id);
         unread
     }
@@ -212,18 +219,35 @@ impl Sockets {
         let Some(socket) = self.rows.remove(id) else { return };
         self.by_number.remove(&socket.number);
         self.users.remove_socket(socket.uid, socket.counted_memory);
-        let Lists { watched, rung, deferred_tokens, congestion_waiters, unannounced, stalled } =
-            &mut self.lists;
+        let Lists {
+            watched,
+            rung,
+            asking,
+            deferred_tokens,
+            congestion_waiters,
+            unannounced,
+            stalled,
+        } = &mut self.lists;
         let (stalled, lingering) = (&mut stalled.ids, &mut self.reaper.lingering);
-        [watched, rung, deferred_tokens, congestion_waiters, unannounced, stalled, lingering]
-            .into_iter()
-            .for_each(|list| list.remove(id));
+        [
+            watched,
+            rung,
+            asking,
+            deferred_tokens,
+            congestion_waiters,
+            unannounced,
+            stalled,
+            lingering,
+        ]
+        .into_iter()
+        .for_each(|list| list.remove(id));
         remove_files(folder, socket.number);
     }
 
     /// Gives back the pages of rings that are empty and have hardly been used since the last call.
     /// No message may be being placed in the socket.
     pub(crate) fn trim(&mut self, committed: &Committed<'_>, id: SocketId) {
+        self.poll_if_unheard(id);
         self.rows[id].trim(committed);
         self.recount(id);
     }

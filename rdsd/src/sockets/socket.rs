@@ -5,8 +5,10 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::time::Duration;
 
+use rds_ipc::control::{Refusal, mailbox};
+use rds_ipc::shm::mailbox::Words;
 use rds_ipc::shm::record::Incoming;
-use rds_ipc::shm::{ClientPage, DaemonPage, Head, QueueFile, QueuePage, ReadCursor};
+use rds_ipc::shm::{ClientPage, DaemonPage, Head, QueueFile, QueuePage, ReadCursor, Ring};
 use rds_proto::Time;
 use zerocopy::FromBytes;
 
@@ -28,6 +30,8 @@ pub(super) struct Signals {
     /// A write blocker waits at the doorbell.
     pub(super) blocked: bool,
     pub(super) active_at: Time,
+    /// Sweeps since the last ring that found work for which the client should have rung.
+    pub(super) missed_rings: u8,
     /// When a reader that blocks in `recv` gets a token after all,
     pub(super) token_due: Time,
     /// and how far it had read when that was set.
@@ -121,6 +125,25 @@ impl Socket {
     /// The process that made it.
     pub(crate) fn pid(&self) -> u32 {
         self.page.pid.load(Relaxed)
+    }
+
+    /// That process's name. If the daemon could not see the process, it is the client's own word.
+    pub(crate) fn comm(&self) -> String {
+        let seen = self.page.comm[0].load(Relaxed) != 0;
+        let words = if seen { &self.page.comm } else { &self.client.comm };
+        let bytes = words.each_ref().map(|word| word.load(Relaxed).to_ne_bytes());
+        let name = bytes.as_flattened().split(|&byte| byte == 0).next().unwrap_or_default();
+        String::from_utf8_lossy(name).into()
+    }
+
+    /// The request in its mailbox and its ticket, unless that has been answered.
+    pub(crate) fn request(&self) -> Option<(u64, Words)> {
+        self.client.request.read().filter(|&(ticket, _)| !self.page.answer.answers(ticket))
+    }
+
+    pub(crate) fn answer(&self, _: &Committed<'_>, ticket: u64, outcome: Result<(), Refusal>) {
+        let reserve = || self.page.reserve(self.page.range_of(&self.page.explanation));
+        mailbox::answer(&self.page, ticket, outcome, reserve);
     }
 
     pub(crate) fn tos(&self) -> u8 {
@@ -223,13 +246,23 @@ impl Socket {
         // The client must not write while pages go, so the daemon first marks the head.
         let head = &self.client.send_head;
         let marked = send.is_trimming()
-            || is_underused(send, self.send.tail, before.0)
+            || (is_underused(send, self.send.tail, before.0) || self.has_stray_pages(send))
                 && head.compare_exchange(send.0, send.trimming().0, SeqCst, Relaxed).is_ok();
         if marked {
             self.client.discard_from(ClientPage::IDLE_LEN);
             head.store(self.client.ring().trimmed(send).0, SeqCst);
         }
         self.needs_sweep = self.send_head().order() > 0 || self.receive.head.order() > 0;
+    }
+
+    /// Whether the send ring is empty, and its file has pages that no message needed. A program
+    /// gives it those by locking or reading all its memory, as `mlockall` and memory checkers do.
+    fn has_stray_pages(&self, send: Head) -> bool {
+        /// Room for rounding up to huge pages.
+        const SLACK: usize = 4 << 20;
+        let rings = Ring::span(send.order().min(ClientPage::MAX_ORDER)).end;
+        send.queued(self.send.tail) == 0
+            && self.client.allocated() > ClientPage::RING_OFFSET + rings + SLACK
     }
 
     /// Whatever is unread is lost.

@@ -143,6 +143,7 @@ impl Sockets {
         if now < self.doorbells_due {
             return;
         }
+        self.poll_if_due(now);
         let mut ready = [EpollEvent::empty(); 64];
         let count = self.epoll.wait(&mut ready, EpollTimeout::ZERO).unwrap_or(0);
         self.doorbells_due = if count < ready.len() { now + DOORBELL_PERIOD } else { now };
@@ -152,6 +153,11 @@ impl Sockets {
             if self.rows.contains_key(id) {
                 self.watch(id, now);
                 self.lists.rung.add(id);
+                self.note_ring(id);
+                // Write coalescing may be leaving the socket alone, which a caller must not wait for.
+                if self.rows[id].client.attention.load(Relaxed) & ClientPage::REQUEST != 0 {
+                    self.lists.asking.add(id);
+                }
             }
         }
     }
@@ -169,7 +175,9 @@ impl Sockets {
     /// The next time at which something is due. Call [`Self::flush_deferred_tokens`] first.
     pub(crate) fn deadline(&self) -> Option<Time> {
         let tokens = self.lists.deferred_tokens.iter().map(|id| self.rows[id].signals.token_due);
-        tokens.chain(self.lists.stalled.timer.deadline()).chain(self.reaper.deadline()).min()
+        let timers =
+            [self.lists.stalled.timer.deadline(), self.reaper.deadline(), self.polled.deadline()];
+        tokens.chain(timers.into_iter().flatten()).min()
     }
 
     /// Acts on what a client has asked for in its `attention` word.
@@ -184,7 +192,16 @@ impl Sockets {
             if requests & ClientPage::TOKEN != 0 {
                 self.offer_token(id, now);
             }
+            if requests & ClientPage::REQUEST != 0 {
+                self.lists.asking.add(id);
+            }
         }
+    }
+
+    /// A socket that may have a request in its mailbox.
+    #[inline]
+    pub(crate) fn next_asker(&mut self) -> Option<SocketId> {
+        self.lists.asking.pop()
     }
 
     /// A socket whose application must be told of the last commit.
@@ -218,6 +235,7 @@ impl Sockets {
         socket.wake_readers(Wake::Always);
         socket.wake_senders(Wake::Always);
         socket.send_token(Wake::IfNeeded);
+        self.poll_if_foreign(id);
     }
 
     /// Makes the descriptor readable if it should be and is not, as after a reader's death.
@@ -283,6 +301,7 @@ impl Sockets {
             }
             // If epoll has not reported this one yet it never will, and the client rings only once.
             self.watch(id, now);
+            self.note_ring(id);
         }
         self.lists.rung.add(id);
     }

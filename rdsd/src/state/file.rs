@@ -5,10 +5,12 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::ops::{Deref, Range};
 use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::rc::Rc;
 
 use rds_ipc::shm::{Access, DaemonPage, Head, Mapping, Page, QueuePage, Ring};
+use rustix::process::{Resource, getrlimit};
 
 use super::folder::{Common, DRAFT, Folder, create_draft};
 use super::inventory::Identity;
@@ -135,7 +137,7 @@ impl<P: Page> StateFile<P> {
         let draft = folder.path.join(DRAFT);
         let make = || {
             let file = folder.descriptors.open(|| create_draft(&folder.path))?;
-            file.set_len(len as u64)?;
+            file.set_len(len as u64).map_err(|error| name_size_limit(error, len))?;
             let this = Self { may_use_spare, ..Self::map(folder, id, &file)? };
             let populate = || {
                 reserved.iter().try_for_each(|range| {
@@ -221,6 +223,11 @@ impl<P: Page> StateFile<P> {
         self.len.get()
     }
 
+    /// The bytes that it has pages for, or zero if it has lost its name.
+    pub(crate) fn allocated(&self) -> usize {
+        self.entry.identity.find_at(&self.path).map_or(0, |found| found.blocks() as usize * 512)
+    }
+
     /// False once it has been truncated, or its start overwritten.
     #[inline]
     pub fn is_intact(&self) -> bool {
@@ -253,7 +260,8 @@ impl<P: Page> StateFile<P> {
 
     fn resize(&self, len: usize) -> io::Result<()> {
         self.entry.identity.find_at(&self.path)?;
-        nix::unistd::truncate(&self.path, len as _)?;
+        nix::unistd::truncate(&self.path, len as _)
+            .map_err(|errno| name_size_limit(errno.into(), len))?;
         self.len.set(len);
         Ok(())
     }
@@ -262,6 +270,18 @@ impl<P: Page> StateFile<P> {
     pub fn discard_from(&self, offset: usize) {
         self.mapping.discard_from(offset);
         self.entry.refill_spare();
+    }
+}
+
+/// Says so if it was the process's limit that kept a file from having `len` bytes.
+fn name_size_limit(error: io::Error, len: usize) -> io::Error {
+    match getrlimit(Resource::Fsize).current {
+        Some(limit) if error.kind() == io::ErrorKind::FileTooLarge => {
+            let [len, limit] = [len as u64, limit].map(bytesize::ByteSize);
+            let text = format!("a file of {len} is over the limit of {limit} (ulimit -f)");
+            io::Error::new(error.kind(), text)
+        }
+        _ => error,
     }
 }
 

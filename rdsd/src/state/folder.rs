@@ -93,6 +93,12 @@ impl Folder {
             path,
         });
         common.descriptors.refill();
+        let longest = common.path.join(Kind::Descriptor.of(u32::MAX.into()).name());
+        ensure!(
+            SocketAddrUnix::new(longest).is_ok() || Path::new("/proc/self/fd").exists(),
+            "without /proc, {} is too long a path for the sockets in it; choose a shorter --socket",
+            common.path.display()
+        );
         Ok(Self { common, lock, aside: aside.into(), files_set_aside: Cell::new(0) })
     }
 

@@ -38,6 +38,7 @@ impl Health {
             io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
                 "; messages wait until queues drain or the file system is given more room"
             }
+            io::ErrorKind::FileTooLarge => "; messages wait until the queue drains",
             _ => "",
         };
         let text = format!("cannot {action} {}: {error}{advice}", path.display());
@@ -76,7 +77,8 @@ fn describe(folder: &Path, loss: Loss) -> String {
     format!(
         "{file}the state folder {} was deleted or replaced: queues that were there cannot grow, \
          and will not survive a restart. Stop the applications, restart rdsd, and keep cleaners \
-         such as systemd-tmpfiles away from the folder",
+         away from the folder. A logout removes $XDG_RUNTIME_DIR and the user's files in /dev/shm, \
+         unless `loginctl enable-linger` has been run",
         folder.display()
     )
 }

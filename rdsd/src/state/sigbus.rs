@@ -92,7 +92,8 @@ extern "C" fn handle(_: c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
 }
 
 fn blank(span: Range<usize>) -> bool {
-    let flags = libc::MAP_FIXED | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+    // A private mapping would count against `ulimit -d`.
+    let flags = libc::MAP_FIXED | libc::MAP_SHARED | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
     let protection = libc::PROT_READ | libc::PROT_WRITE;
     // SAFETY: the range is one live mapping, whose contents are valid as zeros.
     unsafe { libc::mmap(span.start as _, span.len(), protection, flags, -1, 0) != libc::MAP_FAILED }
