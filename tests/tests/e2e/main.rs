@@ -10,6 +10,7 @@ mod examples;
 mod expiry;
 mod flow;
 mod hardening;
+mod hosts;
 mod install;
 mod live_changes;
 mod metrics;

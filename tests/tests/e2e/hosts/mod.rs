@@ -1,0 +1,13 @@
+//! What `docs/hosts.md` says: the library in other people's processes, and the daemon under other
+//! people's policies.
+
+mod checkers;
+mod cleaners;
+mod containers;
+mod limits;
+mod locked_memory;
+mod names;
+mod privileges;
+mod requests;
+mod seccomp;
+mod support;
