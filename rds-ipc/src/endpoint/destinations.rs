@@ -99,7 +99,7 @@ impl Endpoint {
         let answer = match self.for_mailbox(&request) {
             Some(words) => match self.post(fd, words, timeout, Duration::ZERO) {
                 Posted::Answered(outcome) => outcome,
-                Posted::Unrung | Posted::TimedOut => return None,
+                Posted::Unheard | Posted::TimedOut => return None,
             },
             None => {
                 let call =

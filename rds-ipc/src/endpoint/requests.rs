@@ -26,13 +26,16 @@ const REPOST_PERIOD: Duration = Duration::from_millis(100);
 const RING_PERIOD: Duration = Duration::from_secs(1);
 /// How often it looks whether another caller has finished.
 const TURN_PERIOD: Duration = Duration::from_micros(200);
+/// A daemon that has taken this many posts without answering has no mailbox. The first release
+/// leaves a later one's list of features as it finds it.
+const MAX_IGNORED: u32 = 3;
 const RETRY_PERIOD: Duration = Duration::from_millis(10);
 
 /// What came of posting a request.
 pub(super) enum Posted {
     Answered(Result<(), Refusal>),
-    /// The doorbell cannot be rung. Usually that means that no daemon runs.
-    Unrung,
+    /// The doorbell cannot be rung, or the request is ignored. Usually no daemon runs.
+    Unheard,
     TimedOut,
 }
 
@@ -74,7 +77,7 @@ impl Endpoint {
             match self.post(fd, words, ANSWER_TIMEOUT, UNRUNG_WAIT) {
                 Posted::Answered(outcome) => return Ok(outcome.map(|()| self.reply_to(request))?),
                 Posted::TimedOut => return Err(ControlError::Io(Errno::TIMEDOUT.into())),
-                Posted::Unrung => {}
+                Posted::Unheard => {}
             }
             // This starts a daemon that systemd runs on demand, and reaches one that has no record
             // of the socket. A process that is shut off from it waits for the mailbox.
@@ -111,7 +114,7 @@ impl Endpoint {
     ) -> Posted {
         let (slot, answers) = (&self.client.request, self.daemon.answer().count());
         let (ticket, mut stopwatch) = (slot.take_ticket(), Stopwatch::start());
-        let (mut lease, mut unrung) = (None, false);
+        let (mut lease, mut unrung, mut posts) = (None, false, 0);
         let (mut ring_at, mut end) = (Duration::ZERO, timeout);
         let posted = loop {
             let (seen, waited) = (answers.load(Acquire), stopwatch.read());
@@ -122,13 +125,17 @@ impl Endpoint {
                 let why = "rdsd has cut this socket off; its log says why";
                 break Posted::Answered(Err(RefusalCode::UnknownSocket.because(why)));
             }
+            if posts > MAX_IGNORED {
+                break Posted::Unheard;
+            }
             if waited >= end {
-                break if unrung { Posted::Unrung } else { Posted::TimedOut };
+                break if unrung { Posted::Unheard } else { Posted::TimedOut };
             }
             lease = slot.lease(lease, host_clock());
             if lease.is_some() {
                 slot.post(ticket, words);
-                self.client.attention.fetch_or(ClientPage::REQUEST, SeqCst);
+                let before = self.client.attention.fetch_or(ClientPage::REQUEST, SeqCst);
+                posts += u32::from(before & ClientPage::REQUEST == 0);
             }
             if waited < ring_at {
                 self.notify(fd);

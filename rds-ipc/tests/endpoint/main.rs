@@ -3,6 +3,7 @@
 mod expiry;
 mod notices;
 mod read_only;
+mod requests;
 mod routes;
 mod tokens;
 
