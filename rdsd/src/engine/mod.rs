@@ -148,7 +148,7 @@ impl Engine {
         outbound::serve_connections(tables, txn, cx);
         inbound::find_input(tables, txn, cx, cx.counters.link_writes != writes);
         inbound::serve_links(tables, txn, cx);
-        self.answer_requests();
+        mailbox::serve(self);
         self.run_timers();
         let Self { tables, txn, cx, .. } = self;
         outbound::serve_connections(tables, txn, cx);
