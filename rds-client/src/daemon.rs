@@ -44,7 +44,9 @@ impl Daemon {
     /// The report with the fields that later releases have added, such as what a connection waits
     /// for. It lists the queued messages too if `queues` is set.
     pub fn detailed_report(&mut self, queues: bool) -> Result<DetailedReport, ControlError> {
-        self.channel.detailed_report(queues)
+        let mut report = self.channel.detailed_report(queues)?;
+        rds_ipc::control::name_processes(&mut report);
+        Ok(report)
     }
 
     fn info(&mut self, queues: bool) -> Result<Report, ControlError> {

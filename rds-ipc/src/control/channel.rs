@@ -14,7 +14,7 @@ use rustix::net::{
 };
 use serde::de::DeserializeOwned;
 
-use super::{DetailedReport, ExtendedReply, Frame, Refusal, Reply, Request, process_names};
+use super::{DetailedReport, ExtendedReply, Frame, Refusal, Reply, Request};
 use crate::path;
 
 /// The most descriptors that one frame carries.
@@ -210,10 +210,7 @@ impl Channel {
     pub fn detailed_report(&mut self, queues: bool) -> Result<DetailedReport, ControlError> {
         self.write(&Request::Info { queues }, None)?;
         match self.read()? {
-            ExtendedReply::Info(mut report) => {
-                process_names::fill_in(&mut report);
-                Ok(*report)
-            }
+            ExtendedReply::Info(report) => Ok(*report),
             ExtendedReply::Refused(refusal) => Err(refusal.into()),
             other => Err(ControlError::Protocol(format!("unexpected reply {other:?}"))),
         }

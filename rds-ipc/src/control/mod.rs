@@ -23,6 +23,7 @@ pub use details::{
 pub use event::{Event, EventKind};
 pub use extended::ExtendedReply;
 pub use frame::{Frame, FrameError, MAX_REQUEST, VERSION};
+pub use process_names::name_processes;
 pub use rds_proto::transport::{LinkInfo, RdmaInfo};
 pub use report::{
     ConnectionReport, ConnectionState, DaemonReport, DropRecord, ListenerReport, QueuedMessage,

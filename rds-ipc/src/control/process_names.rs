@@ -9,7 +9,8 @@ use std::os::unix::fs::MetadataExt;
 
 use super::DetailedReport;
 
-pub(super) fn fill_in(report: &mut DetailedReport) {
+/// Fills in the blank names of a report's sockets from `/proc`, as far as this process may look.
+pub fn name_processes(report: &mut DetailedReport) {
     let daemon = report.daemon.pid;
     let unnamed = report.sockets.iter_mut().filter(|socket| socket.comm.is_empty());
     let mut unnamed = unnamed.filter(|socket| socket.pid != 0 && !socket.lingering).peekable();

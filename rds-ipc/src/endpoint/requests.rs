@@ -163,9 +163,15 @@ pub(super) fn call_with_retries(
     request: &Request,
     fd: BorrowedFd<'_>,
 ) -> Result<(Reply, Channel), ControlError> {
+    through_restart(|| {
+        connect().and_then(|mut channel| Ok((channel.call(request, Some(fd))?, channel)))
+    })
+}
+
+fn through_restart<T>(attempt: impl Fn() -> Result<T, ControlError>) -> Result<T, ControlError> {
     let mut stopwatch = Stopwatch::start();
     loop {
-        match connect().and_then(|mut channel| Ok((channel.call(request, Some(fd))?, channel))) {
+        match attempt() {
             Err(error) if may_be_restart(&error) && stopwatch.read() < RESTART_TIMEOUT => {
                 pause(RETRY_PERIOD);
             }
