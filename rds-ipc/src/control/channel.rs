@@ -52,6 +52,7 @@ impl ControlError {
         match self {
             Self::NoDaemon(_) => libc::ENETDOWN,
             Self::Refused(refusal) => refusal.code.errno(),
+            Self::Io(error) if error.kind() == io::ErrorKind::OutOfMemory => libc::ENOMEM,
             Self::Io(error) => error.raw_os_error().unwrap_or(libc::EIO),
             Self::Protocol(_) => libc::EPROTO,
         }
@@ -259,7 +260,9 @@ impl Channel {
 
     fn fill(&mut self) -> io::Result<()> {
         let had = self.unread.len();
-        self.unread.resize(had + had.clamp(4096, 1 << 18), 0);
+        let more = had.clamp(4096, 1 << 18);
+        self.unread.try_reserve(more)?;
+        self.unread.resize(had + more, 0);
         let space = &mut self.unread[had..];
         let got = receive_with_descriptors(self.socket.as_fd(), space, &mut self.descriptors);
         self.unread.truncate(had + got.as_ref().unwrap_or(&0));

@@ -9,6 +9,8 @@ mod details;
 mod event;
 mod extended;
 mod frame;
+pub mod mailbox;
+mod process_names;
 mod report;
 mod request;
 
@@ -21,6 +23,7 @@ pub use details::{
 pub use event::{Event, EventKind};
 pub use extended::ExtendedReply;
 pub use frame::{Frame, FrameError, MAX_REQUEST, VERSION};
+pub use process_names::name_processes;
 pub use rds_proto::transport::{LinkInfo, RdmaInfo};
 pub use report::{
     ConnectionReport, ConnectionState, DaemonReport, DropRecord, ListenerReport, QueuedMessage,
