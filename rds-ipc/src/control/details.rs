@@ -11,7 +11,8 @@ use std::ops::{Deref, DerefMut};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    ConnectionReport, DaemonReport, GroupReport, ListenerReport, Queues, Report, SocketReport,
+    ConnectionReport, ConnectionState, DaemonReport, GroupReport, ListenerReport, Queues, Report,
+    SocketReport,
 };
 
 /// One part of a [`Report`], to which it dereferences, and its details.
@@ -115,6 +116,46 @@ pub struct DetailedReport {
     /// Queued messages, if they were asked for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub queues: Option<Queues>,
+}
+
+impl DetailedReport {
+    /// The rows of `connections`, gathered into one entry for each pair of addresses and lane, in
+    /// that order.
+    pub fn by_connection(&self) -> Vec<ConnectionPaths<'_>> {
+        let key = |row: &DetailedConnection| (row.local, row.remote, row.tos);
+        let mut rows: Vec<_> = self.connections.iter().collect();
+        rows.sort_by_key(|row| (key(row), row.details.path));
+        let groups = rows.chunk_by(|one, other| key(one) == key(other));
+        groups.map(|paths| ConnectionPaths(paths.to_vec())).collect()
+    }
+}
+
+/// The paths of one connection. There is at least one.
+#[derive(Clone, Debug)]
+pub struct ConnectionPaths<'a>(Vec<&'a DetailedConnection>);
+
+impl<'a> ConnectionPaths<'a> {
+    /// Every path, in the order of their numbers.
+    pub fn paths(&self) -> &[&'a DetailedConnection] {
+        &self.0
+    }
+
+    /// The lowest path. Where Linux gives one row for a connection, it has this path's sequences.
+    pub fn first(&self) -> &'a DetailedConnection {
+        self.0[0]
+    }
+
+    /// Up if any path is, and down only if all are.
+    pub fn state(&self) -> ConnectionState {
+        let is_of_a_path = |state: &_| self.0.iter().any(|path| path.state == *state);
+        let better = [ConnectionState::Up, ConnectionState::Connecting];
+        better.into_iter().find(is_of_a_path).unwrap_or(ConnectionState::Down)
+    }
+
+    /// Whether bytes are waiting to be written on any path.
+    pub fn is_sending(&self) -> bool {
+        self.0.iter().any(|path| path.sending)
+    }
 }
 
 /// Every detail is at its default.

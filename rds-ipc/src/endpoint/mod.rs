@@ -30,7 +30,7 @@ use status::StatusView;
 pub use wait::{Blocking, FutexWait, MonotonicClock, Sleep};
 use wait::{Sleeper, host_clock};
 
-use crate::control::{Channel, ControlError, Reply, Request};
+use crate::control::{Channel, ControlError, DetailedReport, Reply, Request};
 use crate::shm::atomic::AtomicU64;
 use crate::shm::atomic::Ordering::{Relaxed, SeqCst};
 use crate::shm::{
@@ -165,6 +165,12 @@ impl Endpoint {
         Ok(call_with_retries(|| Channel::connect(path), request, fd)?.0)
     }
 
+    /// Asks for the daemon's report, likewise.
+    pub fn detailed_report(&self, queues: bool) -> Result<DetailedReport, ControlError> {
+        let path = self.daemon_socket().ok_or(ControlError::NoDaemon(Vec::new()))?;
+        through_restart(|| Channel::connect(path)?.detailed_report(queues))
+    }
+
     /// Binds, and returns the address with its port filled in.
     pub fn bind(
         &self,
@@ -244,9 +250,15 @@ fn call_with_retries(
     request: &Request,
     fd: BorrowedFd<'_>,
 ) -> Result<(Reply, Channel), ControlError> {
+    through_restart(|| {
+        connect().and_then(|mut channel| Ok((channel.call(request, Some(fd))?, channel)))
+    })
+}
+
+fn through_restart<T>(attempt: impl Fn() -> Result<T, ControlError>) -> Result<T, ControlError> {
     let deadline = Instant::now() + RESTART_TIMEOUT;
     loop {
-        match connect().and_then(|mut channel| Ok((channel.call(request, Some(fd))?, channel))) {
+        match attempt() {
             Err(error) if error.is_outage() && Instant::now() < deadline => {
                 std::thread::sleep(Duration::from_millis(10));
             }
