@@ -30,7 +30,9 @@ pub use options::{Arrival, Undelivered};
 /// The layer beneath, for libraries that manage descriptors themselves.
 pub use rds_ipc as ipc;
 pub use rds_ipc::control::{self, ControlError};
-pub use rds_ipc::{Notice, OptionError, PeerChange, RecvError, SendError, UndeliveredCause};
+pub use rds_ipc::{
+    Completion, Notice, OptionError, Outcome, PeerChange, RecvError, SendError, UndeliveredCause,
+};
 pub use rds_proto::wire::MAX_PAYLOAD as MAX_MESSAGE;
 pub use rds_proto::{DropReason, ReasonGroup, TransportKind};
 pub use socket::RdsSocket;

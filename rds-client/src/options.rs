@@ -217,6 +217,23 @@ macro_rules! socket_options {
             Ok(self.endpoint().send(self.as_fd(), Some(to), &parts, Blocking::No)?)
         }
 
+        /// As [`send_with_completion`](Self::send_with_completion), but it fails with `WouldBlock`
+        /// instead of waiting.
+        pub fn try_send_with_completion(
+            &self,
+            message: &[u8],
+            to: SocketAddr,
+            completion: crate::Completion,
+        ) -> io::Result<usize> {
+            let (parts, completion) = ([io::IoSlice::new(message)], Some(completion));
+            Ok(self.endpoint().send_with(self, Some(to), &parts, completion, Blocking::No)?)
+        }
+
+        /// The payload of all the messages that are waiting to be received.
+        pub fn unread_bytes(&self) -> usize {
+            self.endpoint().unread_bytes()
+        }
+
         /// Receives if a message is waiting, and fails with `WouldBlock` otherwise.
         #[inline]
         pub fn try_recv_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {

@@ -12,8 +12,8 @@ use std::time::Duration;
 use rds_ipc::control::Channel;
 use rds_ipc::{Blocking, Endpoint};
 
-use crate::Arrival;
 use crate::options::{self, copy_into, socket_options};
+use crate::{Arrival, Completion};
 
 /// A reliable datagram socket, used like [`std::net::UdpSocket`].
 ///
@@ -76,6 +76,19 @@ impl RdsSocket {
         to: Option<SocketAddr>,
     ) -> io::Result<usize> {
         Ok(self.endpoint().send(self.as_fd(), to, parts, self.blocking())?)
+    }
+
+    /// Queues a message, and asks for a [`Notice::Completed`](crate::Notice::Completed) once it is
+    /// acknowledged or discarded. Only [`recv_any`](Self::recv_any) gives that notice, and the
+    /// other receives discard it. An older daemon gives `Unsupported`.
+    pub fn send_with_completion(
+        &self,
+        message: &[u8],
+        to: SocketAddr,
+        completion: Completion,
+    ) -> io::Result<usize> {
+        let (parts, completion) = ([IoSlice::new(message)], Some(completion));
+        Ok(self.endpoint().send_with(self, Some(to), &parts, completion, self.blocking())?)
     }
 
     /// Queues messages in order, and returns how many. It fails only if the first does.

@@ -10,8 +10,8 @@ use rds_ipc::control::{Channel, ControlError};
 use rds_ipc::{AsyncEndpoint, Blocking, Endpoint};
 use tokio::net::ToSocketAddrs;
 
-use crate::Arrival;
 use crate::options::{self, copy_into, socket_options};
+use crate::{Arrival, Completion};
 
 /// A reliable datagram socket, used like [`tokio::net::UdpSocket`].
 ///
@@ -58,6 +58,16 @@ impl RdsSocket {
     /// Queues a message for the default destination.
     pub async fn send(&self, message: &[u8]) -> io::Result<usize> {
         Ok(self.inner.send(None, message).await?)
+    }
+
+    /// As [`crate::RdsSocket::send_with_completion`].
+    pub async fn send_with_completion(
+        &self,
+        message: &[u8],
+        to: SocketAddr,
+        completion: Completion,
+    ) -> io::Result<usize> {
+        Ok(self.inner.send_with(Some(to), message, Some(completion)).await?)
     }
 
     /// Waits to queue the first message, queues as many more as there is room for, and returns

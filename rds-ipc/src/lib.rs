@@ -16,5 +16,5 @@ pub use endpoint::{
     Blocking, Endpoint, FutexWait, Item, Message, MonotonicClock, OptionError, Received, RecvError,
     SendError, Sleep,
 };
-pub use notice::{Notice, PeerChange, UndeliveredCause};
+pub use notice::{Completion, Notice, Outcome, PeerChange, UndeliveredCause};
 pub use spin::Spinner;

@@ -25,6 +25,54 @@ pub enum Notice {
         /// What has happened.
         change: PeerChange,
     },
+    /// The daemon has finished with a message that was sent with a token.
+    Completed {
+        /// The token.
+        token: u64,
+        /// Where the message was sent.
+        to: SocketAddr,
+        /// What became of it.
+        outcome: Outcome,
+    },
+}
+
+/// Asks for a [`Notice::Completed`] for one message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Completion {
+    /// What the notice carries. It means nothing to the daemon, and need not be unique.
+    pub token: u64,
+    /// Whether there is a notice for [`Outcome::Acknowledged`] too.
+    pub on_success: bool,
+}
+
+impl Completion {
+    /// For a notice whatever the outcome.
+    pub fn always(token: u64) -> Self {
+        Self { token, on_success: true }
+    }
+
+    /// For a notice only if the message is discarded.
+    pub fn on_failure(token: u64) -> Self {
+        Self { token, on_success: false }
+    }
+}
+
+/// What became of a message that was sent with a token.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Outcome {
+    /// The peer's host has it. That does not mean that a socket was bound there, or has read it.
+    Acknowledged,
+    /// It was cancelled. It may have left before that, and still arrive.
+    Cancelled,
+    /// As [`UndeliveredCause::Expired`].
+    Expired,
+    /// As [`UndeliveredCause::ExpiredInDoubt`].
+    ExpiredInDoubt,
+    /// It was discarded, because the daemon may not reach its peer.
+    Unreachable,
 }
 
 /// Why a message was discarded.
@@ -62,18 +110,24 @@ pub enum PeerChange {
 }
 
 impl Notice {
-    /// From the kind and source of an [`Incoming`] record, unless that is no notice known here.
+    /// From an [`Incoming`] record and its source, unless that is no notice known here.
     #[cold]
-    pub(crate) fn decode(kind: u16, source: SocketAddr) -> Option<Self> {
+    pub(crate) fn decode(prefix: &Incoming, source: SocketAddr) -> Option<Self> {
+        let completed = |outcome| Self::Completed { token: prefix.time.get(), to: source, outcome };
         let undelivered = |cause| Self::Undelivered { to: source, cause };
         let peer = |change| Self::Peer { address: source.ip(), change };
-        Some(match kind {
+        Some(match prefix.kind.get() {
             Incoming::UNDELIVERED => undelivered(UndeliveredCause::NoSocket),
             Incoming::EXPIRED => undelivered(UndeliveredCause::Expired),
             Incoming::EXPIRED_IN_DOUBT => undelivered(UndeliveredCause::ExpiredInDoubt),
             Incoming::PEER_DOWN => peer(PeerChange::Down),
             Incoming::PEER_UP => peer(PeerChange::Up),
             Incoming::PEER_LOST_STATE => peer(PeerChange::LostState),
+            Incoming::SEND_ACKNOWLEDGED => completed(Outcome::Acknowledged),
+            Incoming::SEND_CANCELLED => completed(Outcome::Cancelled),
+            Incoming::SEND_EXPIRED => completed(Outcome::Expired),
+            Incoming::SEND_EXPIRED_IN_DOUBT => completed(Outcome::ExpiredInDoubt),
+            Incoming::SEND_UNREACHABLE => completed(Outcome::Unreachable),
             _ => return None,
         })
     }
@@ -94,6 +148,16 @@ impl fmt::Display for Notice {
                 PeerChange::Up => write!(f, "{address} is up again"),
                 PeerChange::LostState => write!(f, "{address} has lost its state"),
             },
+            Self::Completed { token, to, outcome } => {
+                let what = match outcome {
+                    Outcome::Acknowledged => "was acknowledged",
+                    Outcome::Cancelled => "was cancelled",
+                    Outcome::Expired => "expired",
+                    Outcome::ExpiredInDoubt => "expired, and may have arrived",
+                    Outcome::Unreachable => "was discarded, as rdsd may not reach that address",
+                };
+                write!(f, "message {token} to {to} {what}")
+            }
         }
     }
 }

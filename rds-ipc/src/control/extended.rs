@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use serde::{Deserialize, Serialize};
 
 use super::{DetailedReport, Refusal};
-use crate::{Notice, PeerChange, UndeliveredCause};
+use crate::{Notice, Outcome, PeerChange, UndeliveredCause};
 
 /// A reply that is newer than [`Reply`](super::Reply), or has more fields than it has there.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -32,6 +32,15 @@ pub enum ExtendedReply {
     },
     /// It was not done.
     Refused(Refusal),
+    /// A [`Notice::Completed`]. Plain mode has no tokens, so the daemon does not send this there.
+    Completed {
+        /// The message's token.
+        token: u64,
+        /// Where it was sent.
+        to: SocketAddr,
+        /// What became of it.
+        outcome: Outcome,
+    },
 }
 
 impl From<Notice> for ExtendedReply {
@@ -39,6 +48,7 @@ impl From<Notice> for ExtendedReply {
         match notice {
             Notice::Undelivered { to, cause } => Self::Undelivered { to, cause },
             Notice::Peer { address, change } => Self::Peer { address, change },
+            Notice::Completed { token, to, outcome } => Self::Completed { token, to, outcome },
         }
     }
 }

@@ -10,6 +10,7 @@ use tokio::io::unix::AsyncFd;
 
 use super::send::Attempt;
 use super::{Blocking, Endpoint, Item, Received, RecvError, SendError};
+use crate::Completion;
 
 /// Tasks that share a socket share its write blocker, and there is none while the daemon is away.
 /// So a waiting sender also tries again this often.
@@ -44,6 +45,16 @@ impl AsyncEndpoint {
 
     /// As [`Endpoint::send`].
     pub async fn send(&self, to: Option<SocketAddr>, payload: &[u8]) -> Result<usize, SendError> {
+        self.send_with(to, payload, None).await
+    }
+
+    /// As [`Endpoint::send_with`].
+    pub async fn send_with(
+        &self,
+        to: Option<SocketAddr>,
+        payload: &[u8],
+        completion: Option<Completion>,
+    ) -> Result<usize, SendError> {
         tokio::task::consume_budget().await;
         let mut checked = None;
         loop {
@@ -53,6 +64,7 @@ impl AsyncEndpoint {
                 to.map(Into::into),
                 &[IoSlice::new(payload)],
                 payload.len(),
+                completion,
                 checked,
             )? {
                 Attempt::Sent { .. } => return Ok(payload.len()),

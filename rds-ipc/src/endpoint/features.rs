@@ -76,8 +76,11 @@ impl Endpoint {
         self.client.watch_peers.load(Relaxed) != 0
     }
 
+    pub(super) fn supports(&self, feature: u64) -> bool {
+        self.daemon.features().load(Acquire) & feature != 0
+    }
+
     fn require(&self, feature: u64, name: &'static str) -> Result<(), OptionError> {
-        let supported = self.daemon.features().load(Acquire) & feature != 0;
-        supported.then_some(()).ok_or(OptionError::Unsupported(name))
+        self.supports(feature).then_some(()).ok_or(OptionError::Unsupported(name))
     }
 }

@@ -46,7 +46,7 @@ impl<'a> Received<'a> {
         match item {
             Item::Message(message) => Some(Self::Message(message)),
             Item::Notice(Notice::Undelivered { to, .. }) => Some(Self::Undelivered(to)),
-            Item::Notice(Notice::Peer { .. }) => None,
+            Item::Notice(Notice::Peer { .. } | Notice::Completed { .. }) => None,
             Item::CongestionCleared(ports) => Some(Self::CongestionCleared(ports)),
         }
     }
@@ -71,7 +71,7 @@ impl<'a> Item<'a> {
         let message = Message { payload, prefix };
         match prefix.kind.get() {
             Incoming::MESSAGE => Some(Self::Message(message)),
-            kind => Notice::decode(kind, message.source()).map(Self::Notice),
+            _ => Notice::decode(prefix, message.source()).map(Self::Notice),
         }
     }
 }

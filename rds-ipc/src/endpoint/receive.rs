@@ -89,7 +89,8 @@ impl Endpoint {
         self.receive_as(Some, socket, blocking, peek, take)
     }
 
-    /// As [`Endpoint::receive_item`], but it discards peer notices, even with `peek`.
+    /// As [`Endpoint::receive_item`], but it discards peer notices and completions, even with
+    /// `peek`.
     #[inline(always)]
     pub fn receive<R>(
         &self,
@@ -220,6 +221,12 @@ impl Endpoint {
             self.client.blocking_reader.store(0, Relaxed);
             error.into()
         })
+    }
+
+    /// The payload of all the messages that are queued. While a message is being shown to a
+    /// receiver, it still counts.
+    pub fn unread_bytes(&self) -> usize {
+        self.daemon.unread(ReadCursor::unpack(self.client.read.load(Acquire))).0 as usize
     }
 
     /// Whether a receive would return at once.

@@ -10,10 +10,13 @@ use zerocopy::IntoBytes;
 
 use super::Endpoint;
 use super::wait::{Blocking, Deadline, WaitError};
+use crate::Completion;
 use crate::shm::address::Target;
 use crate::shm::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use crate::shm::record::Outgoing;
-use crate::shm::{ClientPage, Head, MAX_DESTINATIONS, QueueFile, QueuePage, RobustGuard, charge};
+use crate::shm::{
+    ClientPage, DaemonPage, Head, MAX_DESTINATIONS, QueueFile, QueuePage, RobustGuard, charge,
+};
 
 /// A sender that is ahead of the daemon yields its core each time it has sent this many bytes.
 const YIELD_INTERVAL: u64 = 256 << 10;
@@ -65,6 +68,9 @@ pub enum SendError {
     /// The socket's shared memory was damaged.
     #[error("rdsd has cut this socket off; its log says why")]
     CutOff,
+    /// The message has a token, and the daemon is too old for that.
+    #[error("the running rdsd does not support completions; upgrade it")]
+    Unsupported,
 }
 
 impl SendError {
@@ -73,7 +79,7 @@ impl SendError {
         match self {
             Self::NotBound | Self::NoDestination => libc::ENOTCONN,
             Self::NotUnicast => libc::EINVAL,
-            Self::OtherFamily => libc::EOPNOTSUPP,
+            Self::OtherFamily | Self::Unsupported => libc::EOPNOTSUPP,
             Self::Unreachable => libc::EHOSTUNREACH,
             Self::NoConnection => libc::ENOMEM,
             Self::TooLarge { .. } => libc::EMSGSIZE,
@@ -140,16 +146,29 @@ impl Endpoint {
         parts: &[IoSlice<'_>],
         blocking: Blocking,
     ) -> Result<usize, SendError> {
+        self.send_with(socket, to, parts, None, blocking)
+    }
+
+    /// As [`Endpoint::send`], for a message that may ask for its completion.
+    #[inline(always)]
+    pub fn send_with(
+        &self,
+        socket: impl AsFd,
+        to: Option<SocketAddr>,
+        parts: &[IoSlice<'_>],
+        completion: Option<Completion>,
+        blocking: Blocking,
+    ) -> Result<usize, SendError> {
         let len = parts.iter().fold(0, |sum: usize, part| sum.saturating_add(part.len()));
         let to = to.map(Target::from);
-        match self.attempt(socket.as_fd(), to, parts, len, None) {
+        match self.attempt(socket.as_fd(), to, parts, len, completion, None) {
             Ok(Attempt::Sent { filled: None }) => {}
             Ok(Attempt::Sent { filled: Some(slot) }) => {
                 self.block_writes_until_room(socket.as_fd(), slot)
             }
             // The slow path tries again and finds any error itself, so that this inlined path need
             // not carry one.
-            _ => self.send_when_possible(&socket, to, parts, len, blocking)?,
+            _ => self.send_when_possible(&socket, to, parts, len, completion, blocking)?,
         }
         if self.client.sent.load(Relaxed) % YIELD_INTERVAL < charge(len) {
             self.yield_to_daemon();
@@ -177,13 +196,14 @@ impl Endpoint {
         to: Option<Target>,
         parts: &[IoSlice<'_>],
         len: usize,
+        completion: Option<Completion>,
         mut blocking: Blocking,
     ) -> Result<(), SendError> {
         let mut deadline = Deadline::Option(&self.client.send_timeout);
         let (mut waited, mut checked) = (false, None);
         loop {
             let (fd, seen) = (socket.as_fd(), self.send_progress().observe());
-            let obstacle = match self.attempt(fd, to, parts, len, checked)? {
+            let obstacle = match self.attempt(fd, to, parts, len, completion, checked)? {
                 // A sender that has blocked in this call does not poll its descriptor, and so needs
                 // no write blocker.
                 Attempt::Sent { filled: Some(slot) } if !waited => {
@@ -260,8 +280,13 @@ impl Endpoint {
         to: Option<Target>,
         parts: &[IoSlice<'_>],
         len: usize,
+        completion: Option<Completion>,
         checked: Option<u128>,
     ) -> Result<Attempt, SendError> {
+        // An older daemon would take a record with a token for damage, and cut the socket off.
+        if completion.is_some() && !self.supports(DaemonPage::COMPLETIONS) {
+            return Err(SendError::Unsupported);
+        }
         let guard = self.lock_sender().ok_or(SendError::Interrupted)?;
         let to = to.or_else(|| self.client.peer.target()).ok_or(SendError::NoDestination)?;
         let slot = match self.find_slot(to.bits) {
@@ -288,8 +313,10 @@ impl Endpoint {
             return Ok(Attempt::Refused(Obstacle::Credit(slot)));
         }
         let pushed = match self.client.expiry.load(Relaxed) {
-            0 => self.push(slot, Outgoing::new(to.port, slot as u16).as_bytes(), parts, len),
-            expiry => self.push_expiring(slot, to.port, expiry, parts, len),
+            0 if completion.is_none() => {
+                self.push(slot, Outgoing::new(to.port, slot as u16).as_bytes(), parts, len)
+            }
+            expiry => self.push_with_terms(slot, to.port, expiry, completion, parts, len),
         };
         if !pushed {
             return Ok(Attempt::Refused(Obstacle::Space));
@@ -304,25 +331,35 @@ impl Endpoint {
         Ok(Attempt::Sent { filled })
     }
 
-    /// As `push`, for a message that expires `expiry` milliseconds from now. It is not inlined, so
-    /// that a send without expiry pays only for the branch.
+    /// As `push`, for a message that has a token, or expires `expiry` milliseconds from now. It is
+    /// not inlined, so that other sends pay only for the branch.
     #[inline(never)]
-    fn push_expiring(
+    fn push_with_terms(
         &self,
         slot: usize,
         port: u16,
         expiry: u32,
+        completion: Option<Completion>,
         parts: &[IoSlice<'_>],
         len: usize,
     ) -> bool {
         const PREFIX: usize = size_of::<Outgoing>();
-        // Rounded up, so that no message expires early.
-        let deadline = (self.clock)().as_nanos().div_ceil(1_000_000) as u64 + u64::from(expiry);
-        let mut prefix = [0; PREFIX + size_of::<u64>()];
-        prefix[..PREFIX]
-            .copy_from_slice(Outgoing::new(port, slot as u16 | Outgoing::EXPIRES).as_bytes());
-        prefix[PREFIX..].copy_from_slice(deadline.as_bytes());
-        self.push(slot, &prefix, parts, len)
+        const WORD: usize = size_of::<u64>();
+        let (mut prefix, mut end, mut flags) = ([0; PREFIX + 2 * WORD], PREFIX, 0);
+        let mut add = |flag: u16, word: u64| {
+            prefix[end..][..WORD].copy_from_slice(word.as_bytes());
+            (end, flags) = (end + WORD, flags | flag);
+        };
+        if expiry != 0 {
+            // Rounded up, so that no message expires early.
+            let now = (self.clock)().as_nanos().div_ceil(1_000_000) as u64;
+            add(Outgoing::EXPIRES, now + u64::from(expiry));
+        }
+        if let Some(Completion { token, on_success }) = completion {
+            add(Outgoing::TOKEN | if on_success { Outgoing::REPORT_SUCCESS } else { 0 }, token);
+        }
+        prefix[..PREFIX].copy_from_slice(Outgoing::new(port, slot as u16 | flags).as_bytes());
+        self.push(slot, &prefix[..end], parts, len)
     }
 
     /// Writes and publishes a record. The caller holds the lock.

@@ -255,6 +255,8 @@ impl DaemonPage {
     pub const EXPIRY: u64 = 1;
     /// In `features`: it follows [`ClientPage::watch_peers`].
     pub const PEER_NOTICES: u64 = 2;
+    /// In `features`: it understands [`Outgoing::TOKEN`](super::record::Outgoing::TOKEN).
+    pub const COMPLETIONS: u64 = 4;
 
     const TRANSPORTS: [TransportKind; 4] =
         [TransportKind::Tcp, TransportKind::Ib, TransportKind::Iwarp, TransportKind::Loop];

@@ -1,4 +1,4 @@
-//! The deadlines that a send writes, and when a flush is over.
+//! The deadlines and tokens that a send writes, and when a flush is over.
 
 use std::io::IoSlice;
 use std::os::unix::net::UnixDatagram;
@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use rds_ipc::shm::{DaemonPage, Head, QueueFile};
-use rds_ipc::{Blocking, OptionError, SendError};
+use rds_ipc::{Blocking, Completion, OptionError, SendError};
 
 use crate::Rig;
 
@@ -41,6 +41,24 @@ fn a_deadline_is_rounded_up_costs_no_credit_and_is_written_only_while_asked_for(
     let expiring = [&[7, 7][..], &0x8000u16.to_ne_bytes(), &5251u64.to_ne_bytes(), &[1; 100]];
     assert_eq!(records(&rig), [expiring.concat(), [&[7, 7, 0, 0][..], &[2; 100]].concat()]);
     assert_eq!(rig.daemon.outstanding_to(&rig.client, 0), 200);
+}
+
+#[test]
+fn a_token_follows_the_deadline_and_an_older_daemon_is_sent_none() {
+    let mut rig = Rig::bound(None);
+    rig.daemon.features.store(DaemonPage::EXPIRY, SeqCst);
+    rig.endpoint.set_clock(|| Duration::ZERO);
+    rig.endpoint.set_expiry(Some(Duration::from_millis(5))).unwrap();
+    let (descriptor, to) = (UnixDatagram::unbound().unwrap(), ([127, 0, 0, 2], 0x0707).into());
+    let (parts, token) = ([IoSlice::new(b"hi")], Some(Completion::always(9)));
+    let send = || rig.endpoint.send_with(&descriptor, Some(to), &parts, token, Blocking::No);
+    assert_eq!(send(), Err(SendError::Unsupported));
+
+    rig.daemon.features.fetch_or(DaemonPage::COMPLETIONS, SeqCst);
+    assert_eq!(send(), Ok(2));
+    let [deadline, token] = [5u64, 9].map(u64::to_ne_bytes);
+    let record = [&[7, 7][..], &0xe000u16.to_ne_bytes(), &deadline, &token, b"hi"];
+    assert_eq!(records(&rig), [record.concat()]);
 }
 
 #[test]

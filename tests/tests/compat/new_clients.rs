@@ -15,7 +15,10 @@ fn new_options_are_refused_and_the_socket_goes_on() {
     {
         assert_eq!(refused.unwrap_err().kind(), ErrorKind::Unsupported);
     }
-    socket.send_to(b"hello", socket.local_addr().unwrap()).unwrap();
+    let (to, completion) = (socket.local_addr().unwrap(), rds_client::Completion::always(1));
+    let refused = socket.send_with_completion(b"token", to, completion);
+    assert_eq!(refused.unwrap_err().kind(), ErrorKind::Unsupported);
+    socket.send_to(b"hello", to).unwrap();
     assert_eq!(socket.recv(&mut [0; 8]).unwrap(), 5);
 
     let script = "
