@@ -5,12 +5,15 @@
 use std::net::SocketAddr;
 use std::num::NonZeroU64;
 
+use rds_ipc::Completion;
 use rds_ipc::shm::record::Outgoing;
 use rds_ipc::shm::{self, ClientPage, Head, QueueFile, QueuePage, Record};
 use rds_proto::wire::{HEADER_LEN, Header, MAX_PAYLOAD};
 use zerocopy::IntoBytes;
 
 use super::Context;
+use super::completion::{self, Ended};
+use super::release::Why;
 use crate::peers::Peers;
 use crate::sockets::{
     Charge, DAMAGED, Envelope, Fault, OUTGOING_PREFIX, Route, Sockets, read_prefix,
@@ -66,11 +69,18 @@ pub(crate) struct Unrouted {
     port: u16,
     len: usize,
     next: u32,
+    completion: Option<Completion>,
 }
 
 impl Unrouted {
     pub(crate) fn destination(&self) -> SocketAddr {
         SocketAddr::new(shm::address::from_bytes(self.address.to_ne_bytes()), self.port)
+    }
+
+    /// Its end, if it is discarded.
+    pub(crate) fn ended(&self, why: Why) -> Ended {
+        let (to, kind) = (self.destination(), why.completion(false));
+        Ended { completion: self.completion, count: 1, to, kind }
     }
 }
 
@@ -117,6 +127,7 @@ pub(crate) fn copy(
     drain: &mut Drain,
 ) -> Stop {
     let Drain { source, head, screened, over_limit, .. } = *drain;
+    let tokens_wait = !screened && completion::must_wait(sockets, drain.socket);
     let outdated = sockets[drain.socket].from_earlier_boot;
     let (socket, routed) = (sockets.edit(drain.socket, txn), drain.routed.take());
     let (ring, report, urgent_at) =
@@ -129,7 +140,8 @@ pub(crate) fn copy(
             Ok(None) => return Stop::Done,
             Err(corrupt) => return Stop::Fault(corrupt.0),
         };
-        let Some(Envelope { prefix, deadline, offset, len }) = Envelope::read(&record) else {
+        let Some(Envelope { prefix, deadline, completion, offset, len }) = Envelope::read(&record)
+        else {
             return Stop::Fault("a message's size is out of range");
         };
         let frames = drain.frames + HEADER_LEN + len;
@@ -155,13 +167,16 @@ pub(crate) fn copy(
         let route = entry.route.filter(|route| just_routed || !screened && is_current(route));
         let Some(Route { conn, .. }) = route.filter(|route| peers.contains(route.conn)) else {
             let address = destination.address.bits();
-            return Stop::Ask(Unrouted { slot, address, port, len, next: record.next });
+            return Stop::Ask(Unrouted { slot, address, port, len, next: record.next, completion });
         };
         entry.checked_in = pass;
         let outstanding = entry.outstanding;
 
         if over_limit {
             return Stop::NoRoom(OVER_LIMIT);
+        }
+        if tokens_wait && completion.is_some() {
+            return Stop::NoRoom(completion::UNREAD);
         }
 
         let (id, size, room) = (conn, HEADER_LEN + len, peers[conn].room(port));
@@ -170,7 +185,7 @@ pub(crate) fn copy(
         (header.destination, header.len) = (port.into(), (len as u32).into());
         let origin = Origin { socket: socket.number, slot, port, report };
         let deadline = if outdated { deadline.map(|_| NonZeroU64::MIN) } else { deadline };
-        let mut terms = Terms { deadline, ..Terms::default() };
+        let mut terms = Terms { deadline, completion, ..Terms::default() };
         let log = if waits {
             conn.backlogs.tail((conn.protocol.path_key(), port), size, &cx.folder, txn).map(
                 |tail| {
@@ -197,7 +212,8 @@ pub(crate) fn copy(
             return Stop::Fault(DAMAGED);
         }
         let (mut added, mut next) = (Added::one(len), record.next);
-        if !screened && previous.replace((slot, port)) == Some((slot, port)) && deadline.is_none() {
+        let is_plain = deadline.is_none() && completion.is_none();
+        if !screened && previous.replace((slot, port)) == Some((slot, port)) && is_plain {
             let limit =
                 budget.saturating_sub(frames).min(if waits { usize::MAX } else { room - size });
             let more = log.extend(limit, |fast_path| {
@@ -206,7 +222,7 @@ pub(crate) fn copy(
             });
             added = added + more;
         }
-        if outstanding + added.charge >= urgent_at {
+        if outstanding + added.charge >= urgent_at || completion.is_some_and(|c| c.on_success) {
             log.mark_urgent();
         }
         let bytes = (added.bytes + added.count * HEADER_LEN as u64) as usize;

@@ -16,6 +16,7 @@ pub(crate) mod admit;
 pub(crate) mod backlog;
 pub(crate) mod backpressure;
 mod commit;
+pub(crate) mod completion;
 pub(crate) mod deliver;
 pub(crate) mod expiry;
 pub(crate) mod grants;

@@ -3,6 +3,7 @@
 
 use rds_ipc::shm::record::Incoming;
 
+use super::completion::{self, Ended};
 use super::{Context, Tables, deliver};
 use crate::counters::Counters;
 use crate::peers::{Peers, Place, Queue};
@@ -28,13 +29,22 @@ impl Why {
             Self::Unreachable => &mut counters.send_drop_unreachable,
         }
     }
+
+    /// The kind of completion for a message that may have been `written` to a link.
+    pub(super) fn completion(self, written: bool) -> u16 {
+        match self {
+            Self::Cancelled | Self::Linger => Incoming::SEND_CANCELLED,
+            Self::Expired if written => Incoming::SEND_EXPIRED_IN_DOUBT,
+            Self::Expired => Incoming::SEND_EXPIRED,
+            Self::Unreachable => Incoming::SEND_UNREACHABLE,
+        }
+    }
 }
 
 /// Stages the freeing of the oldest segments, as far as they are acknowledged or cancelled.
 #[inline]
 pub(crate) fn finished(
-    sockets: &mut Sockets,
-    peers: &mut Peers,
+    Tables { sockets, peers, links }: &mut Tables,
     txn: &mut Txn,
     cx: &mut Context,
     id: ConnId,
@@ -50,6 +60,12 @@ pub(crate) fn finished(
             cx.counters.send_acknowledged += freed.count;
             let charge = Charge { slot: origin.slot, bytes: freed.charge, advance: freed.advance };
             sockets.credit(socket, txn, charge, cx.now);
+            if let completion @ Some(_) = freed.completion {
+                let to = (conn.protocol.key().remote, origin.port).into();
+                let (count, kind) = (freed.count, Incoming::SEND_ACKNOWLEDGED);
+                let ended = Ended { completion, count, to, kind };
+                completion::report(sockets, links, txn, cx, socket, ended);
+            }
         }
         if txn.is_full() {
             return Staging::JournalFull;
@@ -108,12 +124,14 @@ pub(crate) fn discard(
     let Some(socket) = sockets.numbered(origin.socket) else { return };
     *why.counter(&mut cx.counters) += count;
     sockets.credit(socket, txn, charge, cx.now);
+    let to = (conn.protocol.key().remote, origin.port).into();
+    let (completion, kind) = (terms.completion, why.completion(terms.stamped));
+    completion::report(sockets, links, txn, cx, socket, Ended { completion, count, to, kind });
     let kind = match why {
         Why::Unreachable => Incoming::UNDELIVERED,
         Why::Expired if terms.stamped => Incoming::EXPIRED_IN_DOUBT,
         Why::Expired => Incoming::EXPIRED,
         Why::Cancelled | Why::Linger => return,
     };
-    let to = (conn.protocol.key().remote, origin.port).into();
     (0..count).for_each(|_| deliver::report(sockets, links, txn, cx, socket, (kind, to)));
 }

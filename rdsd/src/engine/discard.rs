@@ -66,7 +66,7 @@ pub(super) fn places(
 /// Stages the freeing of all the oldest segments that are acknowledged or cancelled.
 #[inline]
 pub(super) fn free_finished(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: ConnId) {
-    while release::finished(&mut tables.sockets, &mut tables.peers, txn, cx, id) != Staging::Done {
+    while release::finished(tables, txn, cx, id) != Staging::Done {
         commit(tables, txn, cx);
     }
 }

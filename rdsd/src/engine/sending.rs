@@ -7,7 +7,8 @@ use super::choice::{self, Choice};
 use super::discard::{self, Filter};
 use super::routes::Limit;
 use crate::datapath::admit::{self, Drain, Stop, Unrouted};
-use crate::datapath::{Context, Tables, commit, commit_if_full, deliver};
+use crate::datapath::release::Why;
+use crate::datapath::{Context, Tables, commit, commit_if_full, completion, deliver};
 use crate::sockets::{DAMAGED, Fault};
 use crate::state::Txn;
 use crate::table::SocketId;
@@ -93,7 +94,7 @@ fn decide(
     let to = message.destination();
     if let Some(filter) = filter.filter(|filter| filter.matches(to)) {
         *filter.why.counter(&mut cx.counters) += 1;
-        admit::skip(&mut tables.sockets, txn, cx, drain, message);
+        skip(tables, txn, cx, drain, message, filter.why);
         return Ok(());
     }
     match choice::for_socket(tables, txn, cx, drain.socket, to.ip(), Limit::Stretched) {
@@ -110,11 +111,24 @@ fn decide(
             }
             let what = (Incoming::UNDELIVERED, to);
             deliver::report(&mut tables.sockets, &mut tables.links, txn, cx, drain.socket, what);
-            admit::skip(&mut tables.sockets, txn, cx, drain, message);
+            skip(tables, txn, cx, drain, message, Why::Unreachable);
         }
         Err(_) => return Err(NO_CONNECTION),
     }
     Ok(())
+}
+
+/// Discards the next message of a ring.
+fn skip(
+    Tables { sockets, links, .. }: &mut Tables,
+    txn: &mut Txn,
+    cx: &mut Context,
+    drain: &mut Drain,
+    message: Unrouted,
+    why: Why,
+) {
+    completion::report(sockets, links, txn, cx, drain.socket, message.ended(why));
+    admit::skip(sockets, txn, cx, drain, message);
 }
 
 /// Discards a socket's messages that match a filter, in logs, backlogs and its ring.

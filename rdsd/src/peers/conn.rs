@@ -5,6 +5,7 @@ use std::io::IoSlice;
 use std::net::IpAddr;
 use std::time::Duration;
 
+use rds_ipc::Completion;
 use rds_proto::connection::{Action, Connection, Flight, Settings};
 use rds_proto::cursor::{MAX_SEGMENTS, SendCursor, Stamped};
 use rds_proto::grants::Event;
@@ -12,7 +13,7 @@ use rds_proto::wire::{Header, flag};
 use rds_proto::{ConnKey, PathKey, Time, TransportKind};
 
 use super::{Backlogs, Branching, Expiry, Pause};
-use crate::state::{Advance, Committed, Folder, Log, Origin, is_underused};
+use crate::state::{Advance, Committed, Folder, Log, Origin, Terms, is_underused};
 use crate::throttle::Throttle;
 
 /// Answers that may wait in one log. A peer that pings and never acknowledges gets no more.
@@ -89,6 +90,7 @@ pub(crate) struct Freed {
     pub(crate) count: u64,
     pub(crate) charge: u64,
     pub(crate) advance: Advance,
+    pub(crate) completion: Option<Completion>,
 }
 
 impl Conn {
@@ -369,8 +371,9 @@ impl ConnEdit<'_> {
     #[inline]
     pub(crate) fn release_oldest(&mut self) -> Option<Freed> {
         let segment = self.log.segment(self.log.start())?;
-        let (origin, advance) = (segment.origin(), segment.terms().advance);
-        let freed = Freed { origin, count: segment.count(), charge: segment.charge(), advance };
+        let (origin, count, charge) = (segment.origin(), segment.count(), segment.charge());
+        let Terms { advance, completion, .. } = segment.terms();
+        let freed = Freed { origin, count, charge, advance, completion };
         if !self.cursor.release_oldest(self.protocol, self.log) {
             return None;
         }

@@ -14,7 +14,7 @@ use super::socket::{DAMAGED, Fault, Socket};
 use crate::config;
 use crate::state::{Advance, Folder, Kind, StateFile, damaged, is_damage};
 
-const FEATURES: u64 = DaemonPage::EXPIRY | DaemonPage::PEER_NOTICES;
+const FEATURES: u64 = DaemonPage::EXPIRY | DaemonPage::PEER_NOTICES | DaemonPage::COMPLETIONS;
 
 /// Who is at the other end of a control connection.
 #[derive(Clone, Copy, Debug)]

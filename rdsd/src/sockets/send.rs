@@ -8,8 +8,9 @@
 use std::num::NonZeroU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use rds_ipc::Completion;
 use rds_ipc::shm::record::Outgoing;
-use rds_ipc::shm::{DaemonPage, Record};
+use rds_ipc::shm::{DaemonPage, MAX_DESTINATIONS, Record};
 use rds_proto::wire::MAX_PAYLOAD;
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -32,12 +33,13 @@ pub(crate) fn read_prefix(record: &Record<'_>) -> Option<(Outgoing, usize)> {
     Some((prefix, len))
 }
 
-/// What a record says of its message, which may have a deadline.
+/// What a record says of its message, which may have a deadline and a token.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Envelope {
-    /// Its slot is without [`Outgoing::EXPIRES`].
+    /// Its slot is without the flags of [`Outgoing`].
     pub(crate) prefix: Outgoing,
     pub(crate) deadline: Option<NonZeroU64>,
+    pub(crate) completion: Option<Completion>,
     /// Where the payload is in the record, and its size.
     pub(crate) offset: usize,
     pub(crate) len: usize,
@@ -47,21 +49,33 @@ impl Envelope {
     /// `None` if the size is out of range.
     #[inline(always)]
     pub(crate) fn read(record: &Record<'_>) -> Option<Self> {
-        let (mut prefix, mut deadline, mut offset) = (Outgoing::new_zeroed(), 0u64, PREFIX);
+        const FLAGS: u16 = Outgoing::EXPIRES | Outgoing::TOKEN | Outgoing::REPORT_SUCCESS;
+        let (mut prefix, mut offset) = (Outgoing::new_zeroed(), PREFIX);
         record.size().checked_sub(PREFIX)?;
         record.copy_to(0, prefix.as_mut_bytes());
-        if prefix.slot.get() & Outgoing::EXPIRES != 0 {
-            (prefix.slot, offset) = (prefix.slot & !Outgoing::EXPIRES, PREFIX + size_of::<u64>());
-            record.size().checked_sub(offset)?;
-            record.copy_to(PREFIX, deadline.as_mut_bytes());
+        let mut next_word = || {
+            let mut word = 0u64;
+            record.size().checked_sub(offset + size_of_val(&word))?;
+            record.copy_to(offset, word.as_mut_bytes());
+            offset += size_of_val(&word);
+            Some(word)
+        };
+        let (flags, mut deadline, mut completion) = (prefix.slot.get() & FLAGS, None, None);
+        // A slot that is out of range is damage, whose flags mean nothing. The caller refuses it.
+        if flags != 0 && usize::from(prefix.slot.get() & !FLAGS) < MAX_DESTINATIONS {
+            prefix.slot = (prefix.slot.get() & !FLAGS).into();
+            if flags & Outgoing::EXPIRES != 0 {
+                deadline = NonZeroU64::new(next_word()?);
+            }
+            completion = match flags & !Outgoing::EXPIRES {
+                0 => None,
+                Outgoing::TOKEN => Some(Completion::on_failure(next_word()?)),
+                Outgoing::REPORT_SUCCESS => return None,
+                _ => Some(Completion::always(next_word()?)),
+            };
         }
         let len = record.size() - offset;
-        (len <= MAX_PAYLOAD).then_some(Self {
-            prefix,
-            deadline: NonZeroU64::new(deadline),
-            offset,
-            len,
-        })
+        (len <= MAX_PAYLOAD).then_some(Self { prefix, deadline, completion, offset, len })
     }
 }
 

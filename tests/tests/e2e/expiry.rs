@@ -34,7 +34,7 @@ fn expect_report(socket: &RdsSocket, to: SocketAddr, cause: UndeliveredCause) {
 }
 
 /// Two daemons whose link is up, and stays up while the second is frozen, and a socket there.
-fn with_frozen_peer() -> (Daemon, Daemon, RdsSocket) {
+pub fn with_frozen_peer() -> (Daemon, Daemon, RdsSocket) {
     let [near, mut far] =
         [(); 2].map(|()| Daemon::builder().set("heartbeat.timeout", "1h").start());
     let (socket, reader) = (near.bind(0), far.bind(0));
@@ -46,7 +46,7 @@ fn with_frozen_peer() -> (Daemon, Daemon, RdsSocket) {
 }
 
 #[track_caller]
-fn wait_until_written(daemon: &Daemon) {
+pub fn wait_until_written(daemon: &Daemon) {
     let mut control = rds_client::Daemon::at(daemon.socket()).unwrap();
     wait_until("the message to be written", || {
         !control.report_with_queues().unwrap().queues.unwrap().retransmit.is_empty()

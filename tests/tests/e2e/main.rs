@@ -3,6 +3,7 @@
 mod allocations;
 mod bonding;
 mod captures;
+mod completions;
 mod connection_limit;
 mod delivery;
 mod events;

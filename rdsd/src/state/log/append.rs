@@ -6,7 +6,9 @@ use rds_ipc::shm::{self, Head, QueueFile, Space};
 use rds_proto::wire::{HEADER_LEN, Header};
 use zerocopy::IntoBytes;
 
-use super::segment::{DEADLINE, EXPIRES, SEGMENT_HEADER, STAMPED, SegmentHeader};
+use super::segment::{
+    DEADLINE, EXPIRES, HAS_TOKEN, REPORT_SUCCESS, SEGMENT_HEADER, STAMPED, SegmentHeader, TOKEN,
+};
 use super::{Log, MAX_SEGMENT, Origin, Segment, Terms};
 
 /// Bytes of a new segment to prefetch at once. The rest is prefetched just ahead of each message.
@@ -30,7 +32,7 @@ pub(super) struct Open {
 /// Where the frames begin in a segment with these terms.
 #[inline]
 fn frames_at(terms: Terms) -> usize {
-    SEGMENT_HEADER + if terms.deadline.is_some() { DEADLINE } else { 0 }
+    SEGMENT_HEADER + terms.deadline.map_or(0, |_| DEADLINE) + terms.completion.map_or(0, |_| TOKEN)
 }
 
 impl Log {
@@ -155,7 +157,10 @@ impl Log {
     #[inline]
     pub(crate) fn close_segment(&mut self) {
         let Some(mut open) = self.open.take().filter(|open| open.count > 0) else { return };
-        let Terms { deadline, advance, stamped } = open.terms;
+        let Terms { deadline, completion, advance, stamped } = open.terms;
+        let asked = completion.map_or(0, |completion| {
+            HAS_TOKEN | if completion.on_success { REPORT_SUCCESS } else { 0 }
+        });
         let header = SegmentHeader {
             count: open.count.into(),
             owner: open.origin.socket.into(),
@@ -166,11 +171,15 @@ impl Log {
             port: open.origin.port.into(),
             urgent: open.urgent.into(),
             report: open.origin.report.into(),
-            flags: deadline.map_or(0, |_| EXPIRES) | if stamped { STAMPED } else { 0 },
+            flags: deadline.map_or(0, |_| EXPIRES) | asked | if stamped { STAMPED } else { 0 },
             advance: advance as u8,
         };
         if let Some(deadline) = deadline {
             open.space.body()[SEGMENT_HEADER..][..DEADLINE].copy_from_slice(deadline.as_bytes());
+        }
+        if let Some(completion) = completion {
+            let at = frames_at(open.terms) - TOKEN;
+            open.space.body()[at..][..TOKEN].copy_from_slice(completion.token.as_bytes());
         }
         open.space.body()[..SEGMENT_HEADER].copy_from_slice(header.as_bytes());
         self.last_len = open.len - SEGMENT_HEADER;

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! file:     0: LogPage    4 KiB: a ring of segments
-//! segment:  SegmentHeader | a deadline, if any | header, payload | header, payload | ...
+//! segment:  SegmentHeader | a deadline, a token, if any | header, payload | header, payload | ...
 //! ```
 
 #![allow(unsafe_code)]
@@ -49,8 +49,8 @@ fn committed_segment(file: &StateFile<LogPage>, at: u32) -> Option<Segment<'_>> 
     let record = file.ring().peek(Head(file.head.load(Relaxed)), at).ok()??;
     // SAFETY: only the `Log` writes segments, and not while it is borrowed or has a `Reader`.
     let (header, rest) = SegmentHeader::ref_from_prefix(unsafe { record.bytes() }).ok()?;
-    let (deadline, frames) = rest.split_at_checked(header.gap())?;
-    Some(Segment { header, deadline, frames, next: record.next })
+    let (gap, frames) = rest.split_at_checked(header.gap())?;
+    Some(Segment { header, gap, frames, next: record.next })
 }
 
 /// A connection's file. Changes are staged here, and reach the file through [`Log::stage`].

@@ -3,7 +3,7 @@
 
 use std::num::NonZeroU64;
 
-use rds_ipc::shm;
+use rds_ipc::{Completion, shm};
 use rds_proto::wire::{HEADER_LEN, Header, flag};
 use zerocopy::native_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
@@ -33,13 +33,19 @@ pub(super) struct SegmentHeader {
 pub(super) const EXPIRES: u8 = 1;
 /// In `flags`: see [`Terms::stamped`].
 pub(super) const STAMPED: u8 = 2;
+/// In `flags`: a token of [`TOKEN`] bytes lies just before the frames.
+pub(super) const HAS_TOKEN: u8 = 4;
+/// In `flags`: see [`Completion::on_success`].
+pub(super) const REPORT_SUCCESS: u8 = 8;
 pub(super) const DEADLINE: usize = size_of::<u64>();
+pub(super) const TOKEN: usize = size_of::<u64>();
 
 impl SegmentHeader {
     /// Bytes between it and its frames.
     #[inline]
     pub(super) fn gap(&self) -> usize {
-        if self.flags & EXPIRES == 0 { 0 } else { DEADLINE }
+        let size = |flag: u8, size: usize| if self.flags & flag == 0 { 0 } else { size };
+        size(EXPIRES, DEADLINE) + size(HAS_TOKEN, TOKEN)
     }
 }
 
@@ -59,6 +65,8 @@ pub(crate) enum Advance {
 pub(crate) struct Terms {
     /// When they expire, in milliseconds of the host's uptime.
     pub(crate) deadline: Option<NonZeroU64>,
+    /// What their sender has asked to be told of each.
+    pub(crate) completion: Option<Completion>,
     pub(crate) advance: Advance,
     /// They have been chosen for a write to some link, and so may have arrived.
     pub(crate) stamped: bool,
@@ -83,8 +91,8 @@ pub struct Origin {
 #[derive(Clone, Copy, Debug)]
 pub struct Segment<'a> {
     pub(super) header: &'a SegmentHeader,
-    /// Empty if it has none.
-    pub(super) deadline: &'a [u8],
+    /// Its deadline and its token, where it has them.
+    pub(super) gap: &'a [u8],
     /// The messages, in wire format.
     pub frames: &'a [u8],
     /// The position of the segment after it.
@@ -103,16 +111,20 @@ impl<'a> Segment<'a> {
 
     #[inline]
     pub(crate) fn terms(&self) -> Terms {
-        let deadline = self.deadline.first_chunk().map_or(0, |&bytes| u64::from_ne_bytes(bytes));
+        let has = |flag: u8| self.header.flags & flag != 0;
+        let deadline = self.gap.first_chunk().filter(|_| has(EXPIRES));
+        let token = self.gap.last_chunk().filter(|_| has(HAS_TOKEN));
+        let ask = if has(REPORT_SUCCESS) { Completion::always } else { Completion::on_failure };
         let advance = match self.header.advance {
             0 => Advance::None,
             1 => Advance::Slot,
             _ => Advance::Whole,
         };
         Terms {
-            deadline: NonZeroU64::new(deadline),
+            deadline: deadline.and_then(|&bytes| NonZeroU64::new(u64::from_ne_bytes(bytes))),
+            completion: token.map(|&bytes| ask(u64::from_ne_bytes(bytes))),
             advance,
-            stamped: self.header.flags & STAMPED != 0,
+            stamped: has(STAMPED),
         }
     }
 

@@ -99,7 +99,7 @@ fn a_client_that_scribbles_at_random_harms_only_itself() {
 fn a_client_that_breaks_its_queues_is_cut_off_and_told() {
     const HEAD: usize = offset_of!(ClientPage, send_head);
     const RING: usize = ClientPage::RING_OFFSET;
-    let cases: [(&[(usize, u64)], &str); 7] = [
+    let cases: [(&[(usize, u64)], &str); 8] = [
         (&[(0, 0)], "truncated or overwritten"),
         (&[(HEAD, 1 << 31)], "the head is out of range"),
         (&[(RING, 5000), (HEAD, 64)], "a record's length is out of range"),
@@ -107,6 +107,8 @@ fn a_client_that_breaks_its_queues_is_cut_off_and_told() {
         (&[(RING, 0x7fff_0009_0000_0004), (HEAD, 8)], "a message's destination is out of range"),
         // It announces a deadline, and ends.
         (&[(RING, 0x8000_0009_0000_0004), (HEAD, 8)], "a message's size is out of range"),
+        // The same with a token.
+        (&[(RING, 0x4000_0009_0000_0004), (HEAD, 8)], "a message's size is out of range"),
         (&[(offset_of!(ClientPage, read), 1 << 31)], "its read position is out of range"),
     ];
     beside_audits(|daemon, peer| {
