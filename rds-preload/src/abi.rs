@@ -15,6 +15,9 @@ pub const RDS_GET_MR_FOR_DEST: c_int = 7;
 pub const SO_RDS_TRANSPORT: c_int = 8;
 pub const ORACLE_SO_RDS_TRANSPORT: c_int = 9;
 pub const SO_RDS_MSG_RXPATH_LATENCY: c_int = 10;
+/// Oracle's, as is the next.
+pub const RDS6_CONN_RESET: c_int = 11;
+pub const SO_RDS_INQ: c_int = 12;
 /// The option and its control message: "RD" in the high half, far from any kernel's numbers.
 pub const RDSD_UNDELIVERED: c_int = 0x5244_0001;
 /// The option, and the control message that follows `RDSD_UNDELIVERED` with one of the next two.
@@ -36,11 +39,22 @@ pub const RDS_TRANS_LOOP: c_int = 3;
 pub const RDS_CMSG_RDMA_ARGS: c_int = 1;
 pub const RDS_CMSG_RDMA_DEST: c_int = 2;
 pub const RDS_CMSG_RDMA_MAP: c_int = 3;
+pub const RDS_CMSG_RDMA_STATUS: c_int = 4;
 pub const RDS_CMSG_CONG_UPDATE: c_int = 5;
 pub const RDS_CMSG_ATOMIC_FADD: c_int = 6;
 pub const RDS_CMSG_MASKED_ATOMIC_CSWP: c_int = 9;
+/// Oracle's.
+pub const RDS_CMSG_ASYNC_SEND: c_int = 10;
 pub const RDS_CMSG_RXPATH_LATENCY: c_int = 11;
 pub const RDS_CMSG_ZCOPY_COOKIE: c_int = 12;
+/// Oracle's. It comes only from `recvmsg`, and the one above goes only to `sendmsg`.
+pub const RDS_CMSG_INQ: c_int = 12;
+
+/// In the flags of `RDS_CMSG_ASYNC_SEND`: report success as well as failure.
+pub const RDS_SEND_NOTIFY_ME: u64 = 0x100;
+pub const RDS_RDMA_SUCCESS: c_int = 0;
+pub const RDS_RDMA_CANCELED: c_int = 2;
+pub const RDS_RDMA_DROPPED: c_int = 3;
 
 pub const RDS_INFO_COUNTERS: c_int = 10_000;
 pub const RDS_INFO_CONNECTIONS: c_int = 10_001;
@@ -57,6 +71,9 @@ pub const RDS6_INFO_RECV_MESSAGES: c_int = 10_014;
 pub const RDS6_INFO_SOCKETS: c_int = 10_015;
 pub const RDS6_INFO_TCP_SOCKETS: c_int = 10_016;
 pub const RDS6_INFO_IB_CONNECTIONS: c_int = 10_017;
+/// Oracle's, as is the next.
+pub const RDS_INFO_CONN_PATHS: c_int = 10_020;
+pub const RDS6_INFO_CONN_PATHS: c_int = 10_021;
 
 pub const SIOCRDSSETTOS: u32 = 0x89e0;
 pub const SIOCRDSGETTOS: u32 = 0x89e1;

@@ -512,8 +512,8 @@ def option_null_pointers() -> object:
 
 @case
 def each_rds_option() -> object:
-    """All but 9, which Oracle's kernel has."""
-    options = [*range(9), *range(10, 14)]
+    """All but 9, 11 and 12, which Oracle's kernel has."""
+    options = [*range(9), 10, 13]
     return dict(
         set=[bound().set(SOL_RDS, option, 1) for option in options],
         get=[bound().get(SOL_RDS, option) for option in options],

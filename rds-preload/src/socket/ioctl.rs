@@ -7,6 +7,7 @@ use rds_client::RecvError;
 use rds_client::ipc::{Blocking, Item};
 use rustix::io::Errno;
 
+use super::dialect::Dialect;
 use super::names;
 use crate::Result;
 use crate::abi::{RDS_TRANS_IB, RDS_TRANS_IWARP, RDS_TRANS_TCP, SIOCRDSGETTOS, SIOCRDSSETTOS};
@@ -33,7 +34,10 @@ pub fn handler(request: u32) -> Option<Handler> {
 fn set_tos(socket: Socket<'_>, asked: User<u8>) -> Result<()> {
     let (asked, tos) = (asked.read()?, &socket.endpoint.options().tos);
     let transport = names::transport(socket);
-    if !matches!(transport, RDS_TRANS_IB | RDS_TRANS_IWARP | RDS_TRANS_TCP) {
+    // Oracle's kernel takes it on loopback and before `bind` too.
+    if !matches!(transport, RDS_TRANS_IB | RDS_TRANS_IWARP | RDS_TRANS_TCP)
+        && Dialect::of_this_program()? == Dialect::Linux
+    {
         return Err(Errno::NOTTY);
     }
     if socket.endpoint.has_sent() {

@@ -3,6 +3,8 @@
 
 mod address;
 pub mod ancillary;
+mod completion;
+mod dialect;
 pub mod generic_options;
 mod info;
 pub mod ioctl;
@@ -18,7 +20,7 @@ mod state;
 use std::os::fd::AsFd;
 
 use libc::c_int;
-use rds_client::control::{Reply, Report, Request};
+use rds_client::control::{DetailedReport, Reply, Request};
 use rds_client::ipc::Blocking;
 use rustix::io::Errno;
 
@@ -32,11 +34,8 @@ fn ask(socket: Socket<'_>, request: &Request) -> Result<Reply> {
     socket.endpoint.call(socket.as_fd(), request).map_err(|error| errno_of(&error))
 }
 
-fn report(socket: Socket<'_>, queues: bool) -> Result<Box<Report>> {
-    match ask(socket, &Request::Info { queues })? {
-        Reply::Info(report) => Ok(report),
-        _ => Err(Errno::PROTO),
-    }
+fn report(socket: Socket<'_>, queues: bool) -> Result<DetailedReport> {
+    socket.endpoint.detailed_report(queues).map_err(|error| errno_of(&error))
 }
 
 #[inline]

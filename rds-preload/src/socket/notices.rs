@@ -10,6 +10,7 @@ use zerocopy::IntoBytes;
 
 use super::address::{self, Name, V6_LEN};
 use super::ancillary::Writer;
+use super::completion;
 use super::state::Word;
 use crate::Result;
 use crate::abi::*;
@@ -31,6 +32,9 @@ pub fn write(socket: Socket<'_>, item: Item<'_>, control: Option<&mut Writer>) -
         Item::Notice(Notice::Undelivered { to, cause }) => undelivered(name(to), cause, control),
         Item::Notice(Notice::Peer { address, change }) => {
             peer(name((address, 0).into()), change, control)
+        }
+        Item::Notice(Notice::Completed { token, outcome, .. }) => {
+            completion::write(token, outcome, control)
         }
         _ => Ok(()),
     }

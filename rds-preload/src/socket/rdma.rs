@@ -9,8 +9,9 @@ use zerocopy::FromBytes;
 use super::ancillary::{self, Control};
 use crate::Result;
 use crate::abi::{
-    RDS_CMSG_ATOMIC_FADD, RDS_CMSG_MASKED_ATOMIC_CSWP, RDS_CMSG_RDMA_ARGS, RDS_CMSG_RDMA_DEST,
-    RDS_CMSG_RDMA_MAP, RDS_CMSG_ZCOPY_COOKIE, RDS_FREE_MR, RDS_GET_MR, SOL_RDS, UIO_MAXIOV,
+    RDS_CMSG_ASYNC_SEND, RDS_CMSG_ATOMIC_FADD, RDS_CMSG_MASKED_ATOMIC_CSWP, RDS_CMSG_RDMA_ARGS,
+    RDS_CMSG_RDMA_DEST, RDS_CMSG_RDMA_MAP, RDS_CMSG_ZCOPY_COOKIE, RDS_FREE_MR, RDS_GET_MR, SOL_RDS,
+    UIO_MAXIOV,
 };
 use crate::registry::Socket;
 use crate::user::{Buffer, User};
@@ -87,12 +88,14 @@ pub fn check_framing(control: &[u8]) -> Result<()> {
     if transfers.try_fold(0, add)? > MAX_MESSAGE { Err(Errno::MSGSIZE) } else { Ok(()) }
 }
 
-/// Refuses a send with any control message for RDS. Those for other levels are ignored.
+/// Refuses a send with any control message for RDS but `RDS_CMSG_ASYNC_SEND`. Those for other
+/// levels are ignored.
 pub fn refuse_operations(control: &[u8]) -> Result<()> {
     let (mut operates, mut maps) = (false, false);
     let mut verdict = Ok(());
     for Control { kind, data, .. } in ours(control) {
         match kind {
+            RDS_CMSG_ASYNC_SEND => continue,
             RDS_CMSG_RDMA_ARGS => Transfer::parse(data)?.check()?,
             RDS_CMSG_ATOMIC_FADD..=RDS_CMSG_MASKED_ATOMIC_CSWP => check_atomic(data)?,
             RDS_CMSG_RDMA_MAP if data.len() >= GET_MR_LEN => maps = true,

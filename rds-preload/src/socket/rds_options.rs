@@ -1,6 +1,6 @@
 //! Options at `SOL_RDS`.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
@@ -19,6 +19,8 @@ use crate::user::{Buffer, User};
 
 /// Oracle's `struct rds_reset`: the ToS with its padding, the source and the destination.
 type Reset = [[u8; 4]; 3];
+/// The size of its `struct rds6_reset`, which is the same with addresses of 16 bytes.
+const RESET6_LEN: usize = 36;
 /// How many intervals of a message's receive path Linux can time.
 const TRACES: u8 = 3;
 
@@ -37,8 +39,16 @@ pub fn set(socket: Socket<'_>, option: c_int, value: Buffer) -> Result<()> {
             page.congestion_cleared.store(0, SeqCst);
         }
         SO_RDS_TRANSPORT if value.len == size_of::<Reset>() => {
-            reset(socket, value.start.cast().read()?)?
+            let [[tos, ..], source, destination]: Reset = value.start.cast().read()?;
+            reset(socket, tos, source.into(), destination.into())?
         }
+        RDS6_CONN_RESET if value.len == RESET6_LEN => {
+            let ends: [[u8; 16]; 2] = value.start.field(4).read()?;
+            let [source, destination] = ends.map(|end| IpAddr::from(end).to_canonical());
+            reset(socket, value.start.read()?, source, destination)?
+        }
+        RDS6_CONN_RESET => return Err(Errno::INVAL),
+        SO_RDS_INQ => drop(socket.set_flag(Flag::ReportUnread, on()?)),
         SO_RDS_TRANSPORT | ORACLE_SO_RDS_TRANSPORT => choose_transport(socket, value)?,
         SO_RDS_MSG_RXPATH_LATENCY => choose_traces(socket, value)?,
         SO_TIMESTAMP_OLD | SO_TIMESTAMP_NEW if value.len != size_of::<c_int>() => {
@@ -62,10 +72,11 @@ pub fn get(
 ) -> Result<c_int> {
     let room = len.read()?;
     let number = match option {
-        RDS_INFO_COUNTERS..=RDS6_INFO_IB_CONNECTIONS => {
+        RDS_INFO_COUNTERS..=RDS6_INFO_CONN_PATHS => {
             return info::query(socket, option, value, len);
         }
         RDS_RECVERR => socket.has(Flag::ReceiveErrors).into(),
+        SO_RDS_INQ => socket.has(Flag::ReportUnread).into(),
         SO_RDS_TRANSPORT | ORACLE_SO_RDS_TRANSPORT => names::transport(socket),
         RDSD_UNDELIVERED => {
             (socket.endpoint.options().report_undelivered.load(Relaxed) != 0).into()
@@ -133,10 +144,9 @@ fn choose_traces(socket: Socket<'_>, value: Buffer) -> Result<()> {
 }
 
 /// Without a destination, it resets every connection from the source, in every lane.
-fn reset(socket: Socket<'_>, [[tos, ..], source, destination]: Reset) -> Result<()> {
-    let remote =
-        Some(Ipv4Addr::from(destination)).filter(|ip| !ip.is_unspecified()).map(Into::into);
-    let request = Request::Reset { local: source.into(), remote, tos: remote.and(Some(tos)) };
+fn reset(socket: Socket<'_>, tos: u8, local: IpAddr, destination: IpAddr) -> Result<()> {
+    let remote = Some(destination).filter(|ip| !ip.is_unspecified());
+    let request = Request::Reset { local, remote, tos: remote.and(Some(tos)) };
     match ask(socket, &request) {
         Ok(_) | Err(Errno::NOENT) => Ok(()),
         Err(Errno::PERM) => Err(Errno::ACCESS),

@@ -17,7 +17,7 @@ use super::generic_options::{SO_TIMESTAMP_NEW, SO_TIMESTAMP_OLD};
 use super::state::{Flag, Word};
 use super::{blocking, notices, total_len, vector};
 use crate::Result;
-use crate::abi::{MSG_CMSG_COMPAT, RDS_CMSG_RXPATH_LATENCY, SOL_RDS};
+use crate::abi::{MSG_CMSG_COMPAT, RDS_CMSG_INQ, RDS_CMSG_RXPATH_LATENCY, SOL_RDS};
 use crate::registry::Socket;
 use crate::user::{self, Batched, Buffer, Header, User};
 
@@ -169,9 +169,10 @@ fn receive(
             };
             let copied = scatter(message.payload, parts)?;
             if let Some(control) = control
-                && socket.get(Word::StampedSince) | socket.get(Word::Traces) != 0
+                && (socket.get(Word::StampedSince) | socket.get(Word::Traces) != 0
+                    || socket.has(Flag::ReportUnread))
             {
-                annotate(socket, message, control)?;
+                annotate(socket, message, flags, control)?;
             }
             if let Some(source) = source {
                 *source =
@@ -215,8 +216,13 @@ fn scatter(payload: &[u8], parts: &[Buffer]) -> Result<usize> {
     Ok(payload.len() - rest.len())
 }
 
-/// Adds the timestamp and the latency trace, if the program has asked for them.
-fn annotate(socket: Socket<'_>, message: Message<'_>, control: &mut Writer) -> Result<()> {
+/// Adds the timestamp, the latency trace and the bytes still queued, if the program has asked for them.
+fn annotate(
+    socket: Socket<'_>,
+    message: Message<'_>,
+    flags: c_int,
+    control: &mut Writer,
+) -> Result<()> {
     let arrived = message.arrived().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
     if (1..=arrived.as_micros() as u64).contains(&socket.get(Word::StampedSince)) {
         let kind =
@@ -236,6 +242,11 @@ fn annotate(socket: Socket<'_>, message: Message<'_>, control: &mut Writer) -> R
             RDS_CMSG_RXPATH_LATENCY,
             [traces, time(1), time(2), time(3)].as_bytes(),
         )?;
+    }
+    if socket.has(Flag::ReportUnread) {
+        let taken = if flags & MSG_PEEK == 0 { message.payload.len() } else { 0 };
+        let left = socket.endpoint.unread_bytes().saturating_sub(taken) as c_int;
+        control.put(SOL_RDS, RDS_CMSG_INQ, left.as_bytes())?;
     }
     Ok(())
 }

@@ -7,11 +7,11 @@ use std::slice;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{MSG_DONTWAIT, MSG_EOR, MSG_NOSIGNAL, MSG_ZEROCOPY, c_int, c_uint, socklen_t};
-use rds_client::MAX_MESSAGE;
+use rds_client::{Completion, MAX_MESSAGE};
 use rustix::io::Errno;
 
 use super::state::Word;
-use super::{address, blocking, names, rdma, total_len, vector};
+use super::{address, blocking, completion, names, rdma, total_len, vector};
 use crate::Result;
 use crate::abi::{MSG_CMSG_COMPAT, UIO_MAXIOV};
 use crate::registry::Socket;
@@ -103,7 +103,7 @@ fn transmit(
     }
     match as_slices(parts) {
         Some(parts) if flags & MSG_ZEROCOPY == 0 && control.is_empty() => {
-            queue(socket, parts, flags, to)
+            queue(socket, parts, flags, to, None)
         }
         _ => transmit_unusual(socket, parts, flags, to, control),
     }
@@ -124,8 +124,9 @@ fn queue(
     parts: &[IoSlice<'_>],
     flags: c_int,
     to: Option<SocketAddr>,
+    completion: Option<Completion>,
 ) -> Result<isize> {
-    match socket.endpoint.send(socket, to, parts, blocking(flags)) {
+    match socket.endpoint.send_with(socket, to, parts, completion, blocking(flags)) {
         Ok(len) => Ok(len as isize),
         Err(error) => Err(socket.failure(error.errno())),
     }
@@ -158,10 +159,11 @@ fn transmit_unusual(
         return Err(Errno::INVAL);
     }
     rdma::refuse_operations(control)?;
+    let completion = completion::requested(control)?;
     match as_slices(parts) {
-        Some(parts) => queue(socket, parts, flags, to),
-        None if total_len(parts) == 0 => queue(socket, &[], flags, to),
-        None => queue_around_nulls(socket, parts, flags, to),
+        Some(parts) => queue(socket, parts, flags, to, completion),
+        None if total_len(parts) == 0 => queue(socket, &[], flags, to, completion),
+        None => queue_around_nulls(socket, parts, flags, to, completion),
     }
 }
 
@@ -172,6 +174,7 @@ fn queue_around_nulls(
     parts: &[Buffer],
     flags: c_int,
     to: Option<SocketAddr>,
+    completion: Option<Completion>,
 ) -> Result<isize> {
     // On the stack, because a cancelled thread would not free a `Vec`.
     let mut slices = [MaybeUninit::<IoSlice<'_>>::uninit(); UIO_MAXIOV];
@@ -180,5 +183,6 @@ fn queue_around_nulls(
         slice.write(IoSlice::new(part.start.slice(part.len)?));
     }
     // SAFETY: the loop has written each.
-    queue(socket, unsafe { slice::from_raw_parts(slices.as_ptr().cast(), slices.len()) }, flags, to)
+    let parts = unsafe { slice::from_raw_parts(slices.as_ptr().cast(), slices.len()) };
+    queue(socket, parts, flags, to, completion)
 }

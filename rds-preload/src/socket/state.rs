@@ -34,6 +34,8 @@ pub enum Flag {
     NewTimestamps = 2,
     /// A socket filter is attached. Linux's RDS never runs it.
     Filtered = 4,
+    /// `SO_RDS_INQ`.
+    ReportUnread = 8,
 }
 
 impl Socket<'_> {
@@ -52,6 +54,7 @@ impl Socket<'_> {
         self.word(word).swap(value, Relaxed)
     }
 
+    #[inline]
     pub(super) fn has(self, flag: Flag) -> bool {
         self.get(Word::Flags) & flag as u64 != 0
     }

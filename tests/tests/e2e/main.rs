@@ -14,6 +14,8 @@ mod hardening;
 mod install;
 mod live_changes;
 mod metrics;
+mod options_manual;
+mod oracle;
 mod packages;
 mod paths;
 mod peer_notices;
