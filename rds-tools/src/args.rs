@@ -1,6 +1,8 @@
 //! Kinds of argument that the commands share.
 
-use std::net::IpAddr;
+use std::fmt;
+use std::net::{IpAddr, ToSocketAddrs};
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -47,10 +49,66 @@ pub(crate) fn positive_time(text: &str) -> Result<Duration, String> {
     Some(time(text)?).filter(|time| !time.is_zero()).ok_or_else(|| "it must be above zero".into())
 }
 
-/// An IP address in the form that the daemon reports it in.
+/// A whole number, which as for Oracle's commands may be hexadecimal (`0x10`), and may end in `k`,
+/// `m` or `g` for a power of 1,024.
+pub(crate) fn number<T: TryFrom<u64>>(text: &str, range: RangeInclusive<u64>) -> Result<T, String> {
+    let text = text.to_ascii_lowercase();
+    let scaled = |(suffix, shift)| Some((text.strip_suffix(suffix)?, 1u64 << shift));
+    let suffixes = [('k', 10), ('m', 20), ('g', 30)];
+    let (digits, scale) = suffixes.into_iter().find_map(scaled).unwrap_or((&text, 1));
+    let (digits, radix) = digits.strip_prefix("0x").map_or((digits, 10), |digits| (digits, 16));
+    let number = u64::from_str_radix(digits, radix).ok().and_then(|n| n.checked_mul(scale));
+    let number = number.filter(|n| range.contains(n)).and_then(|n| n.try_into().ok());
+    number.ok_or_else(|| match range.into_inner() {
+        (least, u64::MAX) => format!("expected a whole number, {least} or more"),
+        (least, most) => format!("expected a whole number from {least} to {most}"),
+    })
+}
+
+/// An IP address or a host name, and its addresses in the form that the daemon reports them in.
+#[derive(Clone, Debug)]
+pub(crate) struct Host {
+    name: String,
+    /// At least one, in the resolver's order.
+    addresses: Vec<IpAddr>,
+}
+
+impl Host {
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> + Clone {
+        self.addresses.iter().copied()
+    }
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)
+    }
+}
+
+pub(crate) fn host(text: &str) -> Result<Host, String> {
+    const EXPECTED: &str = "expected an IP address, such as 10.0.0.1 or ::1, or a host name";
+    // No name server need be asked about what cannot be a name.
+    if text.is_empty() || !text.chars().all(|c| c.is_alphanumeric() || ".-_:%".contains(c)) {
+        return Err(EXPECTED.into());
+    }
+    let mut addresses = Vec::new();
+    for found in (text, 0).to_socket_addrs().map_err(|error| format!("{EXPECTED} ({error})"))? {
+        let address = found.ip().to_canonical();
+        if !addresses.contains(&address) {
+            addresses.push(address);
+        }
+    }
+    if addresses.is_empty() {
+        Err(EXPECTED.into())
+    } else {
+        Ok(Host { name: text.into(), addresses })
+    }
+}
+
+/// One address of a host: its first IPv4 address, if it has any.
 pub(crate) fn address(text: &str) -> Result<IpAddr, String> {
-    let address = text.parse().map_err(|_| "expected an IP address, such as 10.0.0.1 or ::1")?;
-    Ok(IpAddr::to_canonical(&address))
+    let Host { addresses, .. } = host(text)?;
+    Ok(addresses.iter().copied().find(IpAddr::is_ipv4).unwrap_or(addresses[0]))
 }
 
 #[cfg(test)]
@@ -64,5 +122,19 @@ mod tests {
         assert_eq!(time("1e19"), Ok(LONGEST));
         assert!(["-1", "nan", "inf", "soon", ""].iter().all(|text| time(text).is_err()));
         assert!(positive_time("0").is_err());
+    }
+
+    #[test]
+    fn times_and_numbers_may_be_written_as_for_oracles_commands() {
+        let times = ["5msec", "0.5ms", "250us", "250usec"].map(|text| time(text).unwrap());
+        assert_eq!(times, [5000, 500, 250, 250].map(Duration::from_micros));
+        let any = |text| number::<u64>(text, 0..=u64::MAX);
+        let numbers = ["010", "0x1F", "2k", "1M", "0x2g"].map(|text| any(text).unwrap());
+        assert_eq!(numbers, [10, 31, 2048, 1 << 20, 2 << 30]);
+        assert!(["", "k", "0x", "-1", "1.5", "99999999999g"].iter().all(|text| any(text).is_err()));
+        assert_eq!(
+            number::<u8>("1k", 0..=255),
+            Err("expected a whole number from 0 to 255".into())
+        );
     }
 }

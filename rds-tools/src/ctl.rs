@@ -1,12 +1,11 @@
 //! `rds-ctl`: commands for the running daemon.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
 
 use anyhow::{Result, ensure};
 use clap::{Parser, Subcommand};
 
-use crate::args::{self, Locator};
+use crate::args::{self, Host, Locator};
 use crate::{output, text};
 
 /// Resets connections and changes the settings of a running rdsd
@@ -24,12 +23,12 @@ pub struct Cli {
 enum Action {
     /// Drop a connection with the reason user_reset; it reconnects, and nothing is lost
     Reset {
-        /// This host's address
-        #[arg(value_parser = args::address)]
-        local: IpAddr,
-        /// The peer's address; 0.0.0.0 or :: means every peer
-        #[arg(value_parser = args::address)]
-        remote: IpAddr,
+        /// This host's address or name
+        #[arg(value_parser = args::host)]
+        local: Host,
+        /// The peer's address or name; 0.0.0.0 or :: means every peer
+        #[arg(value_parser = args::host)]
+        remote: Host,
         /// Only this lane [default: all]
         #[arg(long, value_name = "N")]
         tos: Option<u8>,
@@ -58,7 +57,12 @@ pub fn run(cli: Cli) -> Result<()> {
     let mut daemon = cli.daemon.connect()?;
     match cli.action {
         Action::Reset { local, remote, tos } => {
-            let count = daemon.reset(local, Some(remote).filter(|r| !r.is_unspecified()), tos)?;
+            let mut count = 0;
+            for from in local.addresses() {
+                for to in remote.addresses() {
+                    count += daemon.reset(from, Some(to).filter(|to| !to.is_unspecified()), tos)?;
+                }
+            }
             ensure!(count > 0, "no connection from {local} to {remote}; rds-info -n lists them");
             output::line(&format!("reset {}", text::counted(count as usize, "connection")))
         }

@@ -9,6 +9,7 @@ use rds_client::control::{DetailedReport, DropRecord};
 use serde_json::json;
 use strum::IntoEnumIterator;
 
+use super::label;
 use crate::table::{Table, optional, row};
 use crate::{output, text};
 
@@ -31,22 +32,33 @@ pub(super) struct Entry<'a> {
     pub local: IpAddr,
     pub remote: Option<IpAddr>,
     pub tos: u8,
+    /// Only in a report that [`label::has_paths`].
+    pub path: Option<u8>,
     pub drop: &'a DropRecord,
+}
+
+impl Entry<'_> {
+    /// Its peer, lane and path.
+    pub fn peer(&self) -> Option<String> {
+        Some(label::peer(self.remote?, self.tos, self.path))
+    }
 }
 
 /// Every drop that the daemon remembers, oldest first.
 pub(super) fn entries(report: &DetailedReport) -> Vec<Entry<'_>> {
+    let has_paths = label::has_paths(report);
     let of_connections = report.connections.iter().flat_map(|c| {
         c.history.iter().map(|drop| Entry {
             local: c.local,
             remote: Some(c.remote),
             tos: c.tos,
+            path: has_paths.then_some(c.details.path),
             drop,
         })
     });
     let of_listeners = report.listeners.iter().filter_map(|listener| {
         let drop = listener.last_failure.as_ref()?;
-        Some(Entry { local: listener.address, remote: None, tos: 0, drop })
+        Some(Entry { local: listener.address, remote: None, tos: 0, path: None, drop })
     });
     let mut entries: Vec<_> = of_connections.chain(of_listeners).collect();
     entries.sort_by_key(|entry| &entry.drop.at);
@@ -54,23 +66,18 @@ pub(super) fn entries(report: &DetailedReport) -> Vec<Entry<'_>> {
 }
 
 pub(super) fn history(report: &DetailedReport) -> String {
-    let rows = entries(report).into_iter().map(|Entry { local, remote, tos, drop }| {
+    let has_paths = label::has_paths(report);
+    let rows = entries(report).into_iter().map(|Entry { local, remote, tos, path, drop }| {
         let what = if drop.was_up { "drop" } else { "attempt" };
         let down = optional(drop.down_ms.map(text::span_ms));
-        row![
-            drop.at,
-            local,
-            optional(remote),
-            tos,
-            what,
-            drop.count,
-            down,
-            drop.reason,
-            drop.detail
-        ]
+        let mut row = row![drop.at, local, optional(remote), tos];
+        row.extend(has_paths.then(|| optional(path)));
+        row.extend(row![what, drop.count, down, drop.reason, drop.detail]);
+        row
     });
-    let headings = "<At <LocalAddr <RemoteAddr Tos <What Times Down <Reason <Detail";
-    Table::new("Drop History", headings, rows).to_string()
+    let path = if has_paths { " P" } else { "" };
+    let headings = format!("<At <LocalAddr <RemoteAddr Tos{path} <What Times Down <Reason <Detail");
+    Table::new("Drop History", &headings, rows).to_string()
 }
 
 pub(super) fn summary(report: &DetailedReport) -> String {
@@ -89,8 +96,8 @@ pub(super) fn summary(report: &DetailedReport) -> String {
         row![reason, optional(*peer), sum, optional(latest.get(key))]
     });
     let mut text = Table::new("Drops", "<Reason <RemoteAddr Count <Latest", rows).to_string();
-    if let Some(Entry { local, remote, drop, .. }) = entries.last() {
-        let whose = remote.map_or(format!("on {local}"), |remote| format!("{local} -> {remote}"));
+    if let Some(entry @ Entry { local, drop, .. }) = entries.last() {
+        let whose = entry.peer().map_or(format!("on {local}"), |peer| format!("{local} -> {peer}"));
         let latest = format!("Latest: {whose}, {}", cause(drop));
         text += &format!("\n{}\nAdvice: {}\n", rds_text::escape(&latest), advice(&drop.reason));
     }
@@ -117,8 +124,25 @@ pub(super) fn print_reasons(json: bool) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::sample::{add_drop, connection, report};
+    use super::super::sample::{add_drop, connection, multipath, report, words};
     use super::*;
+
+    #[test]
+    fn the_history_names_each_drops_path_and_the_sums_span_paths() {
+        let wanted = [
+            "At LocalAddr RemoteAddr Tos P What Times Down Reason Detail",
+            "2030-01-02T03:04:01.000Z 10.0.0.1 10.0.0.2 0 1 drop 1 12ms user_reset -",
+            "2030-01-02T03:04:02.000Z 10.0.0.1 10.0.0.2 0 2 drop 1 12ms user_reset -",
+        ];
+        assert_eq!(words(&history(&multipath()))[1..], wanted);
+        let wanted = [
+            "user_reset 10.0.0.2 2 2030-01-02T03:04:02.000Z",
+            "",
+            "Latest: 10.0.0.1 -> 10.0.0.2 path 2, user_reset",
+        ];
+        assert_eq!(words(&summary(&multipath()))[2..5], wanted);
+        assert!(words(&history(&report([])))[1].contains("Tos What"));
+    }
 
     #[test]
     fn sums_span_local_addresses_and_the_advice_is_for_the_latest() {

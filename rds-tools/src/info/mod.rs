@@ -3,6 +3,8 @@
 mod bonding;
 mod drops;
 mod events;
+mod label;
+mod rdma;
 mod screen;
 mod tables;
 mod waits;
@@ -22,18 +24,27 @@ use crate::output;
 
 /// Shows the sockets, connections and drops of a running rdsd
 #[derive(Debug, Parser)]
-#[command(name = "rds-info", version)]
+#[command(name = "rds-info", version, args_override_self = true)]
 #[command(after_help = "With no table named, it prints all of them. Times are in UTC.")]
 pub struct Cli {
     /// Print JSON: one object, a list for --reasons, or an object a line for --events
     #[arg(long)]
     json: bool,
-    /// Show only what concerns this peer, or network such as 10.0.0.0/24; may be repeated
-    #[arg(long, value_name = "ADDR", value_parser = network)]
-    peer: Vec<IpNet>,
+    /// Show only what concerns this address, host name or network (10.0.0.0/24); may be repeated
+    #[arg(long, value_name = "ADDR", value_parser = networks)]
+    peer: Vec<Peers>,
     /// Accepted for compatibility; IPv6 is always shown
     #[arg(short, long)]
     all: bool,
+    /// Accepted for compatibility; only one daemon is shown, and so one network namespace
+    #[arg(short = 'N', long)]
+    namespaces: bool,
+    /// Add every optional column to the RDMA links
+    #[arg(short, long)]
+    verbose: bool,
+    /// Add only these optional columns to the RDMA links, such as send_bytes,recv_bytes
+    #[arg(short = 'o', long, value_name = "NAMES")]
+    fields: Option<String>,
     /// List every drop reason with its advice; needs no daemon
     #[arg(long, conflicts_with_all = ["Selection", "events", "watch", "peer"])]
     reasons: bool,
@@ -116,9 +127,12 @@ impl Selection {
     }
 }
 
-fn network(text: &str) -> Result<IpNet, &'static str> {
-    let single = args::address(text).map(IpNet::from);
-    single.or(text.parse()).map_err(|_| "expected an IP address, or a network such as 10.0.0.0/24")
+fn networks(text: &str) -> Result<Peers, String> {
+    if text.contains('/') {
+        let expected = "expected an IP address, a host name, or a network such as 10.0.0.0/24";
+        return Ok(Peers(vec![text.parse().map_err(|_| expected)?]));
+    }
+    Ok(Peers(args::host(text)?.addresses().map(IpNet::from).collect()))
 }
 
 /// The peers that were asked for. None means all.
@@ -133,7 +147,7 @@ impl Peers {
     /// Leaves out what concerns other peers, and puts the rest in a steady order.
     fn narrow(&self, mut report: DetailedReport) -> DetailedReport {
         report.connections.retain(|connection| self.include(connection.remote));
-        report.connections.sort_by_key(|c| (c.local, c.remote, c.tos));
+        report.connections.sort_by_key(|c| (c.local, c.remote, c.tos, c.details.path));
         report.sockets.retain(|socket| socket.connected.is_none_or(|to| self.include(to.ip())));
         report.sockets.sort_by_key(|socket| (socket.bound, socket.inode));
         if let Some(queues) = &mut report.queues {
@@ -150,7 +164,14 @@ pub fn run(cli: Cli) -> Result<()> {
     if cli.reasons {
         return drops::print_reasons(cli.json);
     }
-    let (mut daemon, peers) = (cli.daemon.connect()?, Peers(cli.peer.clone()));
+    let mut daemon = cli.daemon.connect()?;
+    let peers = Peers(cli.peer.iter().flat_map(|peers| &peers.0).copied().collect());
+    if cli.namespaces {
+        let path = daemon.path().display();
+        output::note(&format!(
+            "rds-info: -N shows only the rdsd at {path}; name others with --socket"
+        ));
+    }
     if cli.events {
         return events::follow(daemon, &cli, &peers);
     }
@@ -162,7 +183,11 @@ pub fn run(cli: Cli) -> Result<()> {
     if cli.json {
         return output::json(&report);
     }
-    output::print(&tables::render(&report, &cli.tables))?;
+    let (fields, unknown) = rdma::choose(cli.fields.as_deref(), cli.verbose);
+    output::print(&tables::render(&report, &cli.tables, &fields))?;
+    for name in unknown {
+        output::note(&format!("rds-info: -o: no column is named {name}"));
+    }
     // Standard output has only the tables that were named.
     if let Some(problem) = waits::problem(&report).filter(|_| !cli.tables.is_empty()) {
         output::note(&problem);

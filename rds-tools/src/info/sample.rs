@@ -1,6 +1,8 @@
 //! Reports for the tests of what is printed.
 
-use rds_client::control::{ConnectionState, DetailedConnection, DetailedReport, DropRecord};
+use rds_client::control::{
+    ConnectionState, DetailedConnection, DetailedReport, DropRecord, LinkInfo,
+};
 use serde_json::json;
 
 /// A report of these connections and nothing else.
@@ -46,4 +48,26 @@ pub fn troubled() -> DetailedReport {
     report.sockets.push(serde_json::from_value(socket).unwrap());
     report.daemon.details.problem = Some("the folder is gone\n".into());
     report
+}
+
+/// Three paths of lane 0, of which 1 is paused and 2 is down, and one path of lane 4, which waits.
+pub fn multipath() -> DetailedReport {
+    let mut report = report((0..4).map(|_| connection("10.0.0.1", "10.0.0.2")));
+    let [first, paused, down, lane] = &mut report.connections[..] else { unreachable!() };
+    (paused.details.path, paused.next_tx, paused.sending) = (1, 11, true);
+    (paused.paused, paused.details.paused_port) = (true, Some(4000));
+    add_drop(paused, "user_reset", "", 1);
+    (down.details.path, down.state) = (2, ConnectionState::Down);
+    add_drop(down, "user_reset", "", 2);
+    (lane.tos, lane.details.waiting_bytes) = (4, 64);
+    for (up, port) in [first, paused, lane].into_iter().zip(1..) {
+        let (local, remote) = ((up.local, port).into(), (up.remote, 16385).into());
+        up.link = Some(LinkInfo::Tcp { local, remote });
+    }
+    report
+}
+
+/// The lines of a table, with single spaces between cells.
+pub fn words(table: &str) -> Vec<String> {
+    table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect()
 }

@@ -14,7 +14,7 @@ use ratatui::widgets::{self, Table, Widget};
 use rds_client::control::{ConnectionState, DetailedConnection, DetailedReport};
 use textwrap::WordSplitter;
 
-use super::{drops, waits};
+use super::{drops, label, waits};
 use crate::text::{self, counted, short};
 
 /// The longest IPv4 address. Longer ones lose their start before a needed column is left out.
@@ -44,6 +44,9 @@ enum Order {
 
 /// Messages sent and received, then bytes sent and received, each a second.
 type Rates = [f64; 4];
+
+/// What a row is known by from one report to the next: its addresses, lane and path.
+type Key = (IpAddr, IpAddr, u8, u8);
 
 struct Row<'a> {
     connection: &'a DetailedConnection,
@@ -105,12 +108,14 @@ const COLUMNS: &[Column] = &[
     ("Last drop", 24, |row| row.connection.last_drop.as_ref().map_or("-", |d| &d.reason).into()),
 ];
 const NEEDED: usize = 8;
+/// It follows the lane, in a report that [`label::has_paths`], and is needed too.
+const PATH: Column = ("P", 1, |row| row.connection.details.path.to_string());
 
 /// The latest report, and how the user has chosen to look at it.
 #[derive(Default)]
 pub(super) struct View {
     sample: Option<Sample>,
-    rates: HashMap<(IpAddr, IpAddr, u8), Rates>,
+    rates: HashMap<Key, Rates>,
     failure: Option<String>,
     order: Order,
     first: usize,
@@ -198,7 +203,10 @@ impl View {
         let congested = report.sockets.iter().filter(|socket| socket.congested).count();
         let total = |i: usize| short(self.rates.values().fold(0.0, |sum, rates| sum + rates[i]));
         let [tx, rx, tx_bytes, rx_bytes] = std::array::from_fn(total);
-        let connections = counted(report.connections.len(), "connection");
+        let mut connections = counted(report.by_connection().len(), "connection");
+        if label::has_paths(report) {
+            connections += &format!(", {}", counted(report.connections.len(), "path"));
+        }
         let sockets = counted(report.sockets.len(), "socket");
         let pid = report.daemon.pid;
         let now = humantime::format_rfc3339(std::time::SystemTime::now() - self.age()).to_string();
@@ -238,22 +246,26 @@ impl View {
     }
 }
 
-fn totals(c: &DetailedConnection) -> ((IpAddr, IpAddr, u8), [u64; 4]) {
+fn totals(c: &DetailedConnection) -> (Key, [u64; 4]) {
     let totals = [c.sent_messages, c.received_messages, c.sent_bytes, c.received_bytes];
-    ((c.local, c.remote, c.tos), totals)
+    ((c.local, c.remote, c.tos, c.details.path), totals)
 }
 
 /// The two addresses, and as many whole columns as fit beside them in `width`.
 fn table(report: &DetailedReport, rows: &[Row<'_>], width: usize) -> Table<'static> {
-    let span = |count: usize| COLUMNS[..count].iter().map(|c| c.1 + 1).sum::<usize>() + 1;
-    let most = (width.saturating_sub(span(NEEDED)) / 2).max(ADDRESS_WIDTH);
+    let path = label::has_paths(report).then_some(PATH);
+    let (all, added) =
+        ([&COLUMNS[..1], path.as_slice(), &COLUMNS[1..]].concat(), path.iter().len());
+    let span = |count: usize| all[..count].iter().map(|c| c.1 + 1).sum::<usize>() + 1;
+    // The path's column takes a character from each address.
+    let most = (width.saturating_sub(span(NEEDED + added)) / 2).max(ADDRESS_WIDTH - added);
     let longest = |end: fn(&DetailedConnection) -> IpAddr| {
         let lengths = report.connections.iter().map(|c| end(c).to_string().len());
         lengths.fold("Remote".len(), usize::max).min(most).min(width.saturating_sub(1) / 2).max(1)
     };
     let (local, remote) = (longest(|c| c.local), longest(|c| c.remote));
-    let fitting = (1..=COLUMNS.len()).take_while(|&n| local + remote + span(n) <= width).count();
-    let columns = &COLUMNS[..fitting];
+    let fitting = (1..=all.len()).take_while(|&n| local + remote + span(n) <= width).count();
+    let columns = &all[..fitting];
 
     let line = |ends: [String; 2], cell: &dyn Fn(&Column) -> String| {
         let cells = columns.iter().map(|c| Line::from(fit(&cell(c), c.1)).right_aligned());
@@ -287,7 +299,8 @@ fn recent_drops(report: &DetailedReport, width: usize, most: usize) -> Vec<(Styl
     let Some(latest) = entries.last().filter(|_| most > 0) else { return Vec::new() };
     let mut lines = vec![(HEADING, "Recent drops".into())];
     lines.extend(entries.iter().rev().take(most).map(|entry| {
-        let (at, peer) = (text::clock(&entry.drop.at), entry.remote.unwrap_or(entry.local));
+        let at = text::clock(&entry.drop.at);
+        let peer = entry.peer().unwrap_or_else(|| entry.local.to_string());
         let times =
             if entry.drop.count > 1 { format!("{}x ", entry.drop.count) } else { "".into() };
         (PLAIN, format!("{at} {peer} {times}{}", drops::cause(entry.drop)))
@@ -320,7 +333,7 @@ fn fit(text: &str, width: usize) -> String {
 
 #[cfg(test)]
 mod tests {
-    use super::super::sample::{add_drop, connection, report, troubled};
+    use super::super::sample::{add_drop, connection, multipath, report, troubled};
     use super::*;
 
     /// A thousand connections, of which the 500th is down and the 700th busy.
@@ -379,6 +392,36 @@ mod tests {
             "10.0.0.4: 2048 bytes wait for remote ports 7, 9",
         ];
         assert_eq!(screen[19..23], waiting);
+    }
+
+    #[test]
+    fn each_path_has_its_own_row_rate_waits_and_drops() {
+        let (mut report, at, mut view) = (multipath(), Instant::now(), View::default());
+        report.connections.iter_mut().for_each(|path| path.local = [192, 168, 200, 200].into());
+        report.connections[1].sent_messages = 500;
+        view.update(Ok(Sample { at, report: report.clone() }));
+        (report.connections[0].sent_messages, report.connections[1].sent_messages) = (10, 530);
+        view.update(Ok(Sample { at: at + Duration::from_secs(1), report }));
+        let screen: Vec<_> = lines(&mut view, 80, 24).iter().map(|line| words(line)).collect();
+        assert!(screen[0].contains(": 2 connections, 4 paths, 3 up;"), "{screen:?}");
+        assert!(screen[1].contains("sent 40 msg/s"), "{screen:?}");
+        let table = [
+            "Local Remote Tos P State Tx/s Rx/s RTT Queued Cong Drops TxB/s",
+            "~2.168.200.200 10.0.0.2 0 2 down 0 0 - 0 0 1 0",
+            "~2.168.200.200 10.0.0.2 0 1 paused 30 0 - 0 0 1 0",
+            "~2.168.200.200 10.0.0.2 4 0 waiting 0 0 - 0 0 0 0",
+            "~2.168.200.200 10.0.0.2 0 0 up 10 0 - 0 0 0 0",
+        ];
+        assert_eq!(screen[2..7], table);
+        let notes = [
+            "Waiting: 2",
+            "10.0.0.2 path 1: paused for local port 4000",
+            "10.0.0.2 tos 4 path 0: 64 bytes wait for room",
+            "Recent drops",
+            "03:04:02 10.0.0.2 path 2 user_reset",
+            "03:04:01 10.0.0.2 path 1 user_reset",
+        ];
+        assert_eq!(screen[15..21], notes);
     }
 
     #[test]

@@ -1,4 +1,5 @@
-//! The tables. Those that Oracle's `rds-info` has keep its titles and columns.
+//! The tables. Those that Oracle's `rds-info` has keep its titles, and the order of its
+//! columns.
 
 use std::net::{Ipv4Addr, SocketAddr};
 
@@ -7,11 +8,15 @@ use rds_client::control::{
 };
 use rds_proto::transport::LinkInfo;
 
-use super::{Selection, bonding, drops, waits};
+use super::{Selection, bonding, drops, rdma, waits};
 use crate::table::{Table, optional, row};
 
 /// Every table that was asked for. Drops and any problem come last, where a terminal still shows them.
-pub(super) fn render(report: &DetailedReport, wanted: &Selection) -> String {
+pub(super) fn render(
+    report: &DetailedReport,
+    wanted: &Selection,
+    fields: &[rdma::Field],
+) -> String {
     let none = Queues::default();
     let queues = report.queues.as_ref().unwrap_or(&none);
     let sections: &[(bool, &dyn Fn() -> String)] = &[
@@ -23,7 +28,7 @@ pub(super) fn render(report: &DetailedReport, wanted: &Selection) -> String {
         (wanted.bonding, &|| bonding::render(&report.bonding, wanted.bonding)),
         (wanted.sockets, &|| sockets(report)),
         (wanted.tcp, &|| tcp(report)),
-        (wanted.ib, &|| rdma(report)),
+        (wanted.ib, &|| rdma::render(report, fields)),
         (wanted.connections, &|| connections(report)),
         (wanted.paths, &|| paths(report)),
         (wanted.history, &|| drops::history(report)),
@@ -85,23 +90,25 @@ fn sockets(report: &DetailedReport) -> String {
     Table::new("RDS Sockets", headings, rows).to_string()
 }
 
-fn flags(connection: &DetailedConnection) -> String {
-    let failed = connection.state == ConnectionState::Down && connection.last_drop.is_some();
+/// For one path, or for all those of a connection.
+fn flags(state: ConnectionState, paths: &[&DetailedConnection]) -> String {
     let flags = [
-        ('s', connection.sending),
-        ('c', connection.state == ConnectionState::Connecting),
-        ('C', connection.state == ConnectionState::Up),
-        ('E', failed),
+        ('s', paths.iter().any(|path| path.sending)),
+        ('c', state == ConnectionState::Connecting),
+        ('C', state == ConnectionState::Up),
+        ('E', state == ConnectionState::Down && paths.iter().any(|path| path.last_drop.is_some())),
     ];
     flags.iter().map(|&(letter, set)| if set { letter } else { '-' }).collect()
 }
 
 fn connections(report: &DetailedReport) -> String {
     // Oracle's table has no such column, so it is there only when it has something to say.
-    let noted = report.connections.iter().any(|c| waits::note(c).is_some());
-    let rows = report.connections.iter().map(|c| {
-        let mut row = row![c.local, c.remote, c.tos, c.next_tx, c.next_rx, flags(c)];
-        row.extend(noted.then(|| optional(waits::note(c))));
+    let connections = report.by_connection();
+    let noted = connections.iter().any(|connection| waits::note(connection).is_some());
+    let rows = connections.iter().map(|connection| {
+        let (c, flags) = (connection.first(), flags(connection.state(), connection.paths()));
+        let mut row = row![c.local, c.remote, c.tos, c.next_tx, c.next_rx, flags];
+        row.extend(noted.then(|| optional(waits::note(connection))));
         row
     });
     let note = if noted { " <Note" } else { "" };
@@ -111,18 +118,19 @@ fn connections(report: &DetailedReport) -> String {
 
 fn paths(report: &DetailedReport) -> String {
     let second = |at: Option<&String>| optional(at.map(|at| at.get(..19).unwrap_or(at)));
-    let rows = report.connections.iter().map(|c| {
+    let connections = report.by_connection();
+    let rows = connections.iter().flat_map(|connection| connection.paths()).map(|&c| {
         row![
             c.local,
             c.remote,
             c.tos,
             c.transport,
-            0,
+            c.details.path,
             second(c.connected_at.as_ref()),
             second(c.attempt_at.as_ref()),
             second(c.last_drop.as_ref().map(|drop| &drop.at)),
             c.attempts,
-            flags(c),
+            flags(c.state, &[c]),
             optional(c.down_ms.map(|ms| format!("{:.3}", ms as f64 / 1e3))),
             optional(c.last_drop.as_ref().map(|drop| &drop.reason)),
         ]
@@ -152,27 +160,9 @@ fn tcp(report: &DetailedReport) -> String {
     Table::new("TCP Connections", headings, rows).to_string()
 }
 
-fn rdma(report: &DetailedReport) -> String {
-    let rows = report.connections.iter().filter_map(|c| {
-        let Some(LinkInfo::Rdma(link)) = &c.link else { return None };
-        Some(row![
-            c.local,
-            c.remote,
-            c.tos,
-            link.service_level,
-            link.local_gid,
-            link.remote_gid,
-            link.local_qp,
-            link.remote_qp,
-        ])
-    });
-    let headings = "<LocalAddr <RemoteAddr Tos SL <LocalDev <RemoteDev SrcQPNo DstQPNo";
-    Table::new("RDS IB Connections", headings, rows).to_string()
-}
-
 #[cfg(test)]
 mod tests {
-    use super::super::sample::{connection, report, troubled};
+    use super::super::sample::{connection, multipath, report, troubled, words};
     use super::*;
 
     #[test]
@@ -194,8 +184,27 @@ LocalAddr  RemoteAddr  Tos  NextTX  NextRX  Flgs  Note
     }
 
     #[test]
+    fn a_connection_has_one_row_and_its_paths_one_each() {
+        let wanted = [
+            "10.0.0.1 10.0.0.2 0 7 5 s-C- path 1: paused for local port 4000; path 2: down",
+            "10.0.0.1 10.0.0.2 4 7 5 --C- 64 bytes wait for room",
+        ];
+        let mut report = multipath();
+        assert_eq!(words(&connections(&report))[2..], wanted);
+        let wanted = [
+            "10.0.0.1 10.0.0.2 0 tcp 0 - - - 1 --C- - -",
+            "10.0.0.1 10.0.0.2 0 tcp 1 - - 2030-01-02T03:04:01 1 s-C- - user_reset",
+            "10.0.0.1 10.0.0.2 0 tcp 2 - - 2030-01-02T03:04:02 1 ---E - user_reset",
+            "10.0.0.1 10.0.0.2 4 tcp 0 - - - 1 --C- - -",
+        ];
+        assert_eq!(words(&tcp(&report)).len(), 2 + 3);
+        report.connections.reverse();
+        assert_eq!(words(&paths(&report))[2..], wanted);
+    }
+
+    #[test]
     fn the_default_output_names_a_stalled_socket_and_ends_with_the_problem() {
-        let text = render(&troubled(), &Selection::default());
+        let text = render(&troubled(), &Selection::default(), &[]);
         assert!(text.contains("  echo (stalled: no state space)\n"), "{text}");
         assert!(text.ends_with("\nProblem: the folder is gone\\n\n"), "{text}");
     }

@@ -1,24 +1,36 @@
 //! Words for whatever cannot go on. None of the text is escaped.
 
-use rds_client::control::{DetailedConnection, DetailedReport};
+use rds_client::control::{ConnectionPaths, ConnectionState, DetailedConnection, DetailedReport};
+
+use super::label;
 
 /// What is wrong with the daemon as a whole.
 pub(super) fn problem(report: &DetailedReport) -> Option<String> {
     report.daemon.details.problem.as_ref().map(|problem| format!("Problem: {problem}"))
 }
 
-/// What a connection waits for, or that it is dormant.
-pub(super) fn note(connection: &DetailedConnection) -> Option<String> {
-    obstacles(connection).or_else(|| connection.details.dormant.then(|| "dormant".into()))
+/// What a connection's paths wait for, and which are down while others are up; or else that it is
+/// dormant.
+pub(super) fn note(connection: &ConnectionPaths<'_>) -> Option<String> {
+    let (paths, is_up) = (connection.paths(), connection.state() == ConnectionState::Up);
+    let notes = paths.iter().filter_map(|path| {
+        let is_missed = is_up && path.state != ConnectionState::Up && !path.details.dormant;
+        let note = is_missed.then(|| "down".into()).or_else(|| obstacles(path))?;
+        Some(if paths.len() > 1 { format!("path {}: {note}", path.details.path) } else { note })
+    });
+    let dormant = paths.iter().all(|path| path.details.dormant).then(|| "dormant".into());
+    notes.reduce(|first, second| format!("{first}; {second}")).or(dormant)
 }
 
-/// A line for each stalled socket, then for each connection that waits.
+/// A line for each stalled socket, then for each path that waits.
 pub(super) fn lines(report: &DetailedReport) -> impl Iterator<Item = String> {
     let sockets = report.sockets.iter().filter_map(|socket| {
         Some(format!("{} is stalled: {}", socket.bound?, socket.details.stalled.as_ref()?))
     });
-    let connections =
-        report.connections.iter().filter_map(|c| Some(format!("{}: {}", c.remote, obstacles(c)?)));
+    let has_paths = label::has_paths(report);
+    let connections = report.connections.iter().filter_map(move |c| {
+        obstacles(c).map(|obstacles| format!("{}: {obstacles}", label::row(c, has_paths)))
+    });
     sockets.chain(connections)
 }
 

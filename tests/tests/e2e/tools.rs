@@ -1,11 +1,12 @@
 //! `rds-info`, `rds-ping`, `rds-ctl` and `rds-bench`, as a user runs them.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
 use rds_client::{DropReason, SendError};
-use rds_tests::{Daemon, Finished, Process, Signal, Traffic};
+use rds_tests::{Daemon, Finished, Netns, Process, Signal, Traffic};
 use rds_tests::{address, binary, run, wait_until};
 use serde_json::{Value, json};
 
@@ -79,7 +80,7 @@ fn bad_arguments_are_named_before_any_daemon_is_sought() {
     let absent = Daemon::builder().stopped();
     for (line, complaint) in [
         ("rds-info -x", "-x"),
-        ("rds-info --peer nonsense", "expected an IP address"),
+        ("rds-info --peer no/such", "expected an IP address"),
         ("rds-info --count 3", "--events"),
         ("rds-info -n --timeout 3", "--timeout"),
         ("rds-info --events --watch", "--watch"),
@@ -89,9 +90,11 @@ fn bad_arguments_are_named_before_any_daemon_is_sought() {
         ("rds-ping -c 0 127.0.0.1", "--count"),
         ("rds-ping -i soon 127.0.0.1", "expected seconds"),
         ("rds-ping -Q 256 127.0.0.1", "--tos"),
+        ("rds-ping -n 33 127.0.0.1", "from 1 to 32"),
+        ("rds-ping -I here? 127.0.0.1", "or a host name"),
         ("rds-ctl", "Usage"),
         ("rds-ctl reset 127.0.0.1", "<REMOTE>"),
-        ("rds-ctl reset here there", "expected an IP address"),
+        ("rds-ctl reset here? there?", "expected an IP address"),
         ("rds-ctl set log.level", "KEY=VALUE"),
         ("rds-bench sprint", "stream, latency, loaded"),
         ("rds-bench -s 2MiB", "from 8 to 1MiB"),
@@ -150,6 +153,58 @@ fn info_has_oracles_columns() {
         assert_eq!(alone[0], headings);
         assert!(everything.contains(&alone[0]) && !alone.contains(&String::new()), "{flag}");
     }
+}
+
+#[test]
+fn info_takes_the_other_flags_of_oracles() {
+    let daemon = Daemon::start();
+    assert_eq!(table(&daemon, "-n -n -a -vv -o send_bytes"), table(&daemon, "-n"));
+    assert!(table(&daemon, "-v").contains(&table(&daemon, "-Iv")[0]));
+    assert_eq!(table(&daemon, "-Iv")[0].split(' ').count(), 8 + 15);
+    let chosen = start(&daemon, "rds-info -N -I -o recv_bytes,nope").wait();
+    let notes = ["-N shows only the rdsd at", "no column is named nope"];
+    assert!(notes.iter().all(|note| chosen.stderr.contains(note)), "{chosen}");
+    assert!(chosen.success().ends_with("DstQPNo  Recv_bytes(KiB)\n"));
+}
+
+#[test]
+fn a_host_name_does_for_an_address() {
+    let Some(netns) = Netns::new() else { return };
+    let [near, _far] = ["127.0.0.1", "127.0.0.2"]
+        .map(|address| Daemon::builder().netns(&netns).listen(address.parse().unwrap()).start());
+    netns.enter(|| {
+        for (peer, address) in [("localhost", "127.0.0.1"), ("127.2", "127.0.0.2")] {
+            let text = output(&near, &format!("rds-ping -c 1 -W 60 -I localhost {peer}"));
+            assert!(text.contains(&format!("127.0.0.1 -> {address}: 1 sent, 1 ans")), "{text}");
+        }
+        let rows = table(&near, "-n --peer localhost");
+        assert!(rows.len() == 2 && rows[1].starts_with("127.0.0.1 127.0.0.1 "), "{rows:?}");
+        assert_eq!(table(&near, "-n --peer localhost --peer 127.0.0.2").len(), 3);
+        assert_eq!(output(&near, "rds-ctl reset localhost 127.0.0.2"), "reset 1 connection\n");
+        output(&near, "rds-bench -qn 9 --from localhost --to localhost");
+    });
+}
+
+#[test]
+fn ping_takes_turns_among_its_sockets() {
+    let (near, mut far) = (Daemon::start(), Daemon::builder().stopped());
+    let line = format!("rds-ping -n 3 -c 0x7 -i 100usec -W 60 {}", far.address());
+    let ping = start(&near, &line);
+    let mut by_port = BTreeMap::new();
+    wait_until("seven pings to be queued", || {
+        by_port.clear();
+        for row in &table(&near, "-s")[1..] {
+            *by_port.entry(row.split(' ').nth(1).unwrap().to_owned()).or_insert(0) += 1;
+        }
+        by_port.values().sum::<u32>() == 7
+    });
+    let mut counts: Vec<_> = by_port.into_values().collect();
+    counts.sort_unstable();
+    assert_eq!(counts, [2, 2, 3]);
+    far.launch();
+    let text = ping.wait().success();
+    assert!((1..=7).all(|number| text.contains(&format!("{number:4}: "))), "{text}");
+    assert!(text.contains("7 sent, 7 answered"), "{text}");
 }
 
 #[test]

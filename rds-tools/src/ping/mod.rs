@@ -1,15 +1,17 @@
 //! `rds-ping`: empty messages to port 0, which every RDS host answers.
 
-use std::collections::VecDeque;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+mod sockets;
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use clap::{Parser, value_parser};
-use rds_client::control::{ConnectionState, Report};
-use rds_client::{Daemon, RdsSocket};
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::Parser;
+use rds_client::Daemon;
+use rds_client::control::{ConnectionState, DetailedConnection, Report};
 
-use crate::args::{self, Locator};
+use self::sockets::{Ping, Sockets};
+use crate::args::{self, Host, Locator};
 use crate::interrupt::{Interrupt, is_retryable};
 use crate::{info, output, text};
 
@@ -18,20 +20,25 @@ const TICK: Duration = Duration::from_millis(200);
 
 /// Checks that a host answers over RDS, and times the round trip
 #[derive(Debug, Parser)]
-#[command(name = "rds-ping", version)]
+#[command(name = "rds-ping", version, args_override_self = true)]
 #[command(after_help = "Exits with 0 if all COUNT pings were answered, or without -c if any was.")]
 pub struct Cli {
     /// Stop after this many pings [default: run until interrupted]
-    #[arg(short, long, value_parser = value_parser!(u64).range(1..))]
+    #[arg(short, long, value_parser = |text: &str| args::number::<u64>(text, 1..=u64::MAX))]
     count: Option<u64>,
     /// The time between pings; with 0, each follows the answer to the last
     #[arg(short, long, value_name = "SECONDS", default_value = "1", value_parser = args::time)]
     interval: Duration,
-    /// Send from this address [default: one that rdsd serves and that leads to PEER]
-    #[arg(short = 'I', long, value_parser = args::address)]
-    local: Option<IpAddr>,
+    /// How many sockets take turns to send, from 1 to 32
+    #[arg(short = 'n', long, value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = |text: &str| args::number::<u8>(text, 1..=32))]
+    sockets: u8,
+    /// Send from this address or host name [default: one that rdsd serves and that leads to PEER]
+    #[arg(short = 'I', long, value_parser = args::host)]
+    local: Option<Host>,
     /// The type of service, or lane; a kernel peer on TCP has only lane 0
     #[arg(short = 'Q', long, default_value_t = 0)]
+    #[arg(value_parser = |text: &str| args::number::<u8>(text, 0..=255))]
     tos: u8,
     /// How long to wait for an answer before saying what is wrong, or giving up on the last ping
     #[arg(short = 'W', long, value_name = "SECONDS", default_value = "3")]
@@ -47,14 +54,12 @@ pub struct Cli {
 pub fn run(cli: Cli) -> Result<()> {
     let mut daemon = cli.daemon.connect()?;
     let (local, peer) = choose_ends(&cli, &daemon.report()?)?;
-    let socket = args::bind(daemon.path(), local, 0)?;
-    socket.set_tos(cli.tos)?;
+    let sockets = Sockets::open(daemon.path(), (local, peer), cli.tos, cli.sockets)?;
     let now = Instant::now();
     let mut pinger = Pinger {
         cli: &cli,
-        socket,
+        sockets,
         ends: (local, peer),
-        waiting: VecDeque::new(),
         sent: 0,
         last_sent: now,
         last_news: now,
@@ -63,23 +68,27 @@ pub fn run(cli: Cli) -> Result<()> {
     let outcome = pinger.run(&Interrupt::catch()?);
     // Cancel unanswered pings, or the daemon would go on trying to deliver them. The call would
     // wait for a daemon that is gone, so check first that it is there.
-    if !pinger.waiting.is_empty() && Daemon::at(daemon.path()).is_ok() {
-        let _ = pinger.socket.cancel_all();
+    if pinger.sockets.are_waiting() && Daemon::at(daemon.path()).is_ok() {
+        pinger.sockets.cancel();
     }
     outcome?;
     pinger.conclude()
 }
 
 fn choose_ends(cli: &Cli, report: &Report) -> Result<(IpAddr, IpAddr)> {
-    let found = (cli.peer.as_str(), 0).to_socket_addrs();
-    let found = found.with_context(|| format!("cannot resolve {:?}", cli.peer))?;
-    let peers: Vec<_> = found.map(|peer| peer.ip().to_canonical()).collect();
+    let peers =
+        args::host(&cli.peer).map_err(|why| anyhow!("cannot resolve {:?}: {why}", cli.peer))?;
     let served: Vec<_> = report.listeners.iter().map(|listener| listener.address).collect();
-    let ends = |&peer: &IpAddr| match cli.local {
-        Some(local) => (local.is_ipv4() == peer.is_ipv4()).then_some((local, peer)),
+    let ends = |peer: IpAddr| match &cli.local {
+        Some(local) => {
+            let family = local.addresses().filter(|local| local.is_ipv4() == peer.is_ipv4());
+            Some((family.min_by_key(|local| !served.contains(local))?, peer))
+        }
         None => Some((source_for(peer, &served)?, peer)),
     };
-    peers.iter().find_map(ends).with_context(|| match cli.local {
+    // Where a name has several addresses, one that the daemon can send to comes first.
+    let best = peers.addresses().filter_map(ends).min_by_key(|(local, _)| !served.contains(local));
+    best.with_context(|| match &cli.local {
         Some(local) => format!("{} is not in the address family of {local}", cli.peer),
         None => format!("rdsd serves no address in the family of {}", cli.peer),
     })
@@ -111,10 +120,8 @@ struct Times {
 
 struct Pinger<'a> {
     cli: &'a Cli,
-    socket: RdsSocket,
+    sockets: Sockets,
     ends: (IpAddr, IpAddr),
-    /// When each unanswered ping left. Answers carry no number, but they come in order.
-    waiting: VecDeque<Instant>,
     sent: u64,
     last_sent: Instant,
     /// The latest answer or complaint, or the start of the present wait.
@@ -126,7 +133,7 @@ impl Pinger<'_> {
     fn run(&mut self, interrupt: &Interrupt) -> Result<()> {
         while !interrupt.is_raised() {
             let all_sent = Some(self.sent) == self.cli.count;
-            let held = self.cli.interval.is_zero() && !self.waiting.is_empty();
+            let held = self.cli.interval.is_zero() && self.sockets.are_waiting();
             let until_due = match self.sent {
                 0 => Duration::ZERO,
                 _ if all_sent || held => TICK,
@@ -135,10 +142,10 @@ impl Pinger<'_> {
             let overdue = |since: Instant| since.elapsed() >= self.cli.timeout;
             let hopeless =
                 overdue(self.last_sent) && (all_sent || held && self.cli.count.is_some());
-            if all_sent && self.waiting.is_empty() || hopeless {
+            if all_sent && !self.sockets.are_waiting() || hopeless {
                 break;
             }
-            if !self.waiting.is_empty() && overdue(self.last_news) {
+            if self.sockets.are_waiting() && overdue(self.last_news) {
                 output::note(&format!("no answer yet{}", self.diagnosis()));
                 self.last_news = Instant::now();
             }
@@ -155,43 +162,39 @@ impl Pinger<'_> {
 
     /// Whether there was room for a ping.
     fn send(&mut self) -> Result<bool> {
-        let now = Instant::now();
-        match self.socket.try_send_to(&[], SocketAddr::new(self.ends.1, 0)) {
+        let (now, was_waiting) = (Instant::now(), self.sockets.are_waiting());
+        match self.sockets.send(Ping { number: self.sent + 1, left: now }) {
             Err(error) if is_retryable(&error) => return Ok(false),
             result => result.with_context(|| format!("cannot send to {}", self.ends.1))?,
         };
-        if self.waiting.is_empty() {
+        if !was_waiting {
             self.last_news = now;
         }
-        self.waiting.push_back(now);
         (self.sent, self.last_sent) = (self.sent + 1, now);
         Ok(true)
     }
 
     fn receive(&mut self, wait: Duration) -> Result<()> {
-        self.socket.set_read_timeout(Some(wait))?;
-        let from = match self.socket.recv_from(&mut []) {
-            Err(error) if is_retryable(&error) => return Ok(()),
-            result => result?.1,
-        };
-        let answers = from == SocketAddr::new(self.ends.1, 0);
-        let Some(left) = answers.then(|| self.waiting.pop_front()).flatten() else { return Ok(()) };
+        let Some(Ping { number, left }) = self.sockets.receive(wait)? else { return Ok(()) };
         let (time, times) = (left.elapsed(), &mut self.times);
         self.last_news = Instant::now();
         times.count += 1;
         times.least = Some(times.least.map_or(time, |least| least.min(time)));
         (times.most, times.sum) = (times.most.max(time), times.sum + time);
-        output::line(&format!("{:4}: {} usec", times.count, time.as_micros()))
+        output::line(&format!("{:4}: {} usec", number, time.as_micros()))
     }
 
     /// What the daemon knows about why there is no answer, as the end of a sentence.
     fn diagnosis(&self) -> String {
-        let report = match self.cli.daemon.connect().and_then(|mut daemon| daemon.report()) {
-            Ok(report) => report,
-            Err(error) => return format!(": {error}"),
-        };
+        let report =
+            match self.cli.daemon.connect().and_then(|mut daemon| daemon.detailed_report(false)) {
+                Ok(report) => report,
+                Err(error) => return format!(": {error}"),
+            };
         let ours = report.connections.iter().filter(|c| (c.local, c.remote) == self.ends);
-        let Some(connection) = ours.min_by_key(|c| c.tos != self.cli.tos) else {
+        // Of several paths, one that is in trouble explains more.
+        let is_calm = |c: &DetailedConnection| c.state == ConnectionState::Up || c.details.dormant;
+        let Some(connection) = ours.min_by_key(|c| (c.tos != self.cli.tos, is_calm(c))) else {
             return String::new();
         };
         let state = connection.state;
