@@ -8,7 +8,9 @@ use rustix::time::Timespec;
 
 use super::Endpoint;
 use super::wait::host_clock;
-use crate::control::{Channel, ControlError, Refusal, RefusalCode, Reply, Request, mailbox};
+use crate::control::{
+    Channel, ControlError, DetailedReport, Refusal, RefusalCode, Reply, Request, mailbox,
+};
 use crate::shm::atomic::Ordering::{Acquire, SeqCst};
 use crate::shm::mailbox::Words;
 use crate::shm::{ClientPage, DaemonPage};
@@ -89,6 +91,12 @@ impl Endpoint {
             }
         }
         Ok(call_with_retries(connect, request, fd)?.0)
+    }
+
+    /// Asks for the daemon's report, likewise.
+    pub fn detailed_report(&self, queues: bool) -> Result<DetailedReport, ControlError> {
+        let path = self.daemon_socket().ok_or(ControlError::NoDaemon(Vec::new()))?;
+        through_restart(|| Channel::connect(path)?.detailed_report(queues))
     }
 
     /// The request's words, if both it and the daemon suit the mailbox.

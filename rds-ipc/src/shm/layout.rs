@@ -268,6 +268,8 @@ impl DaemonPage {
     pub const EXPIRY: u64 = 1;
     /// In `features`: it follows [`ClientPage::watch_peers`].
     pub const PEER_NOTICES: u64 = 2;
+    /// In `features`: it understands [`Outgoing::TOKEN`](super::record::Outgoing::TOKEN).
+    pub const COMPLETIONS: u64 = 4;
     /// In `features`: it answers [`ClientPage::request`].
     pub const MAILBOX: u64 = 1 << 8;
 

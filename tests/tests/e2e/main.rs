@@ -3,6 +3,7 @@
 mod allocations;
 mod bonding;
 mod captures;
+mod completions;
 mod connection_limit;
 mod delivery;
 mod events;
@@ -14,6 +15,8 @@ mod hosts;
 mod install;
 mod live_changes;
 mod metrics;
+mod options_manual;
+mod oracle;
 mod packages;
 mod paths;
 mod peer_notices;
