@@ -12,6 +12,8 @@ use crate::smp::{CLASS_DIRECTED_ROUTE, PERMISSIVE_LID};
 use crate::{Arrival, Packet, Wire};
 
 const NO_SUBNET: &str = "RoCE and iWARP run over Ethernet and have no subnet to walk";
+/// The bit of a port's capability mask that says it has no subnet management interface (SMI).
+const SMI_DISABLED: u32 = 0x400;
 
 /// Why no port could be opened.
 #[derive(Debug, thiserror::Error)]
@@ -26,15 +28,21 @@ pub enum OpenError {
     #[error("no InfiniBand port matches --device and --port{}. {NO_SUBNET}", in_parentheses(.0))]
     NoMatch(Vec<String>),
     /// The port is there, but its management interface cannot be opened.
-    #[error(
-        "cannot open {port}: {cause}; this needs the ib_umad module, and access to /dev/infiniband/umad*, which is usually root's"
-    )]
+    #[error("cannot open {port}: {cause}; {}", remedy(.cause))]
     Open {
         /// The device and port.
         port: String,
-        /// What libibumad said.
+        /// What libibumad said, or [`io::ErrorKind::Unsupported`] if the port's SMI is disabled.
         cause: io::Error,
     },
+}
+
+fn remedy(cause: &io::Error) -> &'static str {
+    if cause.kind() == io::ErrorKind::Unsupported && cause.raw_os_error().is_none() {
+        "use the physical function, or the adapter's SMI device"
+    } else {
+        "this needs the ib_umad module, and access to /dev/infiniband/umad*, which is usually root's"
+    }
 }
 
 fn in_parentheses(ports: &[String]) -> String {
@@ -47,9 +55,21 @@ struct LocalPort {
     number: u8,
     link_layer: String,
     state: u32,
+    /// Virtual functions and ports with several planes cannot send subnet management packets.
+    has_smi: bool,
 }
 
 impl LocalPort {
+    fn new(device: String, port: &umad::umad_port) -> Self {
+        Self {
+            device,
+            number: port.portnum as u8,
+            link_layer: string(&port.link_layer),
+            state: port.state,
+            has_smi: u32::from_be(port.capmask) & SMI_DISABLED == 0,
+        }
+    }
+
     /// libibumad says "IB" for a kernel that does not name the link layer.
     fn is_infiniband(&self) -> bool {
         matches!(self.link_layer.as_str(), "InfiniBand" | "IB")
@@ -78,19 +98,14 @@ fn local_ports(library: &umad::Umad) -> Vec<LocalPort> {
         }
         // SAFETY: each pointer is null, or valid until the device is released.
         let present = device.ports.iter().filter_map(|port| unsafe { port.as_ref() });
-        ports.extend(present.map(|port| LocalPort {
-            device: string(name),
-            number: port.portnum as u8,
-            link_layer: string(&port.link_layer),
-            state: port.state,
-        }));
+        ports.extend(present.map(|port| LocalPort::new(string(name), port)));
         // SAFETY: it was filled above, and nothing of it is kept.
         unsafe { library.umad_release_ca(&mut device) };
     }
     ports
 }
 
-/// The first of the matching InfiniBand ports that are closest to active.
+/// The first of the matching InfiniBand ports that have an SMI and are closest to active.
 fn choose<'a>(
     ports: &'a [LocalPort],
     device: Option<&str>,
@@ -105,8 +120,15 @@ fn choose<'a>(
             && device.is_none_or(|device| device == port.device)
             && number.is_none_or(|number| number == port.number)
     };
-    let best = ports.iter().filter(fits).min_by_key(|port| std::cmp::Reverse(port.state));
-    best.ok_or_else(|| OpenError::NoMatch(found()))
+    let best =
+        ports.iter().filter(fits).min_by_key(|port| std::cmp::Reverse((port.has_smi, port.state)));
+    let best = best.ok_or_else(|| OpenError::NoMatch(found()))?;
+    if !best.has_smi {
+        let why = "its subnet management interface (SMI) is disabled";
+        let cause = io::Error::new(io::ErrorKind::Unsupported, why);
+        return Err(OpenError::Open { port: best.describe(), cause });
+    }
+    Ok(best)
 }
 
 fn check(result: c_int) -> io::Result<c_int> {
@@ -138,7 +160,7 @@ pub struct Umad {
 }
 
 impl Umad {
-    /// Opens the given InfiniBand port, or the first that has a link.
+    /// Opens the given InfiniBand port, or the first that has an SMI and a link.
     pub fn open(device: Option<&str>, number: Option<u8>) -> Result<Self, OpenError> {
         let library = rds_rdma_sys::umad().map_err(OpenError::Library)?;
         let ports = local_ports(library);
@@ -210,7 +232,38 @@ mod tests {
     use super::*;
 
     fn port(device: &str, link_layer: &str, state: u32) -> LocalPort {
-        LocalPort { device: device.into(), number: 1, link_layer: link_layer.into(), state }
+        LocalPort {
+            device: device.into(),
+            number: 1,
+            link_layer: link_layer.into(),
+            state,
+            has_smi: true,
+        }
+    }
+
+    /// An InfiniBand port as libibumad describes it.
+    fn described(device: &str, state: u32, capabilities: u32) -> LocalPort {
+        let mut port = umad::umad_port {
+            portnum: 1,
+            state,
+            capmask: capabilities.to_be(),
+            ..Default::default()
+        };
+        port.link_layer[..2].copy_from_slice(&b"IB".map(|byte| byte as c_char));
+        LocalPort::new(device.into(), &port)
+    }
+
+    #[test]
+    fn a_port_without_an_smi_is_passed_over_or_named() {
+        let ports = [described("planes", 4, 0xa751_ec48), described("smi", 2, 0xa755_e848)];
+        assert_eq!(choose(&ports, None, None).unwrap().device, "smi");
+        for refused in [choose(&ports, Some("planes"), None), choose(&ports[..1], None, None)] {
+            assert_eq!(
+                refused.unwrap_err().to_string(),
+                "cannot open planes port 1 on IB: its subnet management interface (SMI) is disabled; \
+                 use the physical function, or the adapter's SMI device"
+            );
+        }
     }
 
     #[test]
