@@ -344,6 +344,7 @@ pub struct Cm {
     ) -> libc::c_int,
     pub rdma_connect:
         unsafe extern "C" fn(id: *mut rdma_cm_id, conn_param: *mut rdma_conn_param) -> libc::c_int,
+    pub rdma_establish: unsafe extern "C" fn(id: *mut rdma_cm_id) -> libc::c_int,
     pub rdma_listen: unsafe extern "C" fn(id: *mut rdma_cm_id, backlog: libc::c_int) -> libc::c_int,
     pub rdma_accept:
         unsafe extern "C" fn(id: *mut rdma_cm_id, conn_param: *mut rdma_conn_param) -> libc::c_int,
@@ -371,6 +372,11 @@ pub struct Cm {
         optval: *mut libc::c_void,
         optlen: usize,
     ) -> libc::c_int,
+    pub rdma_init_qp_attr: unsafe extern "C" fn(
+        id: *mut rdma_cm_id,
+        qp_attr: *mut ibv_qp_attr,
+        qp_attr_mask: *mut libc::c_int,
+    ) -> libc::c_int,
 }
 impl Cm {
     pub unsafe fn new<P>(path: P) -> Result<Self, ::libloading::Error>
@@ -396,6 +402,7 @@ impl Cm {
         let rdma_resolve_route = __library.get(b"rdma_resolve_route\0").map(|sym| *sym)?;
         let rdma_create_qp = __library.get(b"rdma_create_qp\0").map(|sym| *sym)?;
         let rdma_connect = __library.get(b"rdma_connect\0").map(|sym| *sym)?;
+        let rdma_establish = __library.get(b"rdma_establish\0").map(|sym| *sym)?;
         let rdma_listen = __library.get(b"rdma_listen\0").map(|sym| *sym)?;
         let rdma_accept = __library.get(b"rdma_accept\0").map(|sym| *sym)?;
         let rdma_reject = __library.get(b"rdma_reject\0").map(|sym| *sym)?;
@@ -407,6 +414,7 @@ impl Cm {
         let rdma_free_devices = __library.get(b"rdma_free_devices\0").map(|sym| *sym)?;
         let rdma_event_str = __library.get(b"rdma_event_str\0").map(|sym| *sym)?;
         let rdma_set_option = __library.get(b"rdma_set_option\0").map(|sym| *sym)?;
+        let rdma_init_qp_attr = __library.get(b"rdma_init_qp_attr\0").map(|sym| *sym)?;
         Ok(Cm {
             __library,
             rdma_create_event_channel,
@@ -418,6 +426,7 @@ impl Cm {
             rdma_resolve_route,
             rdma_create_qp,
             rdma_connect,
+            rdma_establish,
             rdma_listen,
             rdma_accept,
             rdma_reject,
@@ -429,6 +438,7 @@ impl Cm {
             rdma_free_devices,
             rdma_event_str,
             rdma_set_option,
+            rdma_init_qp_attr,
         })
     }
     pub unsafe fn rdma_create_event_channel(&self) -> *mut rdma_event_channel {
@@ -483,6 +493,9 @@ impl Cm {
     ) -> libc::c_int {
         (self.rdma_connect)(id, conn_param)
     }
+    pub unsafe fn rdma_establish(&self, id: *mut rdma_cm_id) -> libc::c_int {
+        (self.rdma_establish)(id)
+    }
     pub unsafe fn rdma_listen(&self, id: *mut rdma_cm_id, backlog: libc::c_int) -> libc::c_int {
         (self.rdma_listen)(id, backlog)
     }
@@ -535,5 +548,13 @@ impl Cm {
         optlen: usize,
     ) -> libc::c_int {
         (self.rdma_set_option)(id, level, optname, optval, optlen)
+    }
+    pub unsafe fn rdma_init_qp_attr(
+        &self,
+        id: *mut rdma_cm_id,
+        qp_attr: *mut ibv_qp_attr,
+        qp_attr_mask: *mut libc::c_int,
+    ) -> libc::c_int {
+        (self.rdma_init_qp_attr)(id, qp_attr, qp_attr_mask)
     }
 }

@@ -1060,6 +1060,8 @@ pub struct Verbs {
         cq_context: *mut *mut libc::c_void,
     ) -> libc::c_int,
     pub ibv_ack_cq_events: unsafe extern "C" fn(cq: *mut ibv_cq, nevents: libc::c_uint),
+    pub ibv_create_qp:
+        unsafe extern "C" fn(pd: *mut ibv_pd, qp_init_attr: *mut ibv_qp_init_attr) -> *mut ibv_qp,
     pub ibv_modify_qp: unsafe extern "C" fn(
         qp: *mut ibv_qp,
         attr: *mut ibv_qp_attr,
@@ -1108,6 +1110,7 @@ impl Verbs {
         let ibv_destroy_cq = __library.get(b"ibv_destroy_cq\0").map(|sym| *sym)?;
         let ibv_get_cq_event = __library.get(b"ibv_get_cq_event\0").map(|sym| *sym)?;
         let ibv_ack_cq_events = __library.get(b"ibv_ack_cq_events\0").map(|sym| *sym)?;
+        let ibv_create_qp = __library.get(b"ibv_create_qp\0").map(|sym| *sym)?;
         let ibv_modify_qp = __library.get(b"ibv_modify_qp\0").map(|sym| *sym)?;
         let ibv_query_qp = __library.get(b"ibv_query_qp\0").map(|sym| *sym)?;
         let ibv_destroy_qp = __library.get(b"ibv_destroy_qp\0").map(|sym| *sym)?;
@@ -1133,6 +1136,7 @@ impl Verbs {
             ibv_destroy_cq,
             ibv_get_cq_event,
             ibv_ack_cq_events,
+            ibv_create_qp,
             ibv_modify_qp,
             ibv_query_qp,
             ibv_destroy_qp,
@@ -1238,6 +1242,13 @@ impl Verbs {
     }
     pub unsafe fn ibv_ack_cq_events(&self, cq: *mut ibv_cq, nevents: libc::c_uint) -> () {
         (self.ibv_ack_cq_events)(cq, nevents)
+    }
+    pub unsafe fn ibv_create_qp(
+        &self,
+        pd: *mut ibv_pd,
+        qp_init_attr: *mut ibv_qp_init_attr,
+    ) -> *mut ibv_qp {
+        (self.ibv_create_qp)(pd, qp_init_attr)
     }
     pub unsafe fn ibv_modify_qp(
         &self,
