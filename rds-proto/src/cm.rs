@@ -143,7 +143,7 @@ impl PrivateData {
         bytes
     }
 
-    /// The version with which to answer this request, or `None` to reject it.
+    /// The version with which Linux answers this request, or `None` if it rejects it.
     pub fn answer(&self) -> Option<Version> {
         match self.version.major {
             4 if self.minors & 0b10 != 0 => Some(Version::CURRENT),
@@ -151,6 +151,14 @@ impl PrivateData {
             0 => Some(Version::FOUR_ZERO),
             _ => (self.version == Version::COMPATIBLE).then_some(Version::COMPATIBLE),
         }
+    }
+
+    /// The version with which rdsd answers it.
+    ///
+    /// Linux proposes 3.1 although it speaks 4.1. Every kernel takes the version from the reply, and
+    /// frames alike in both, so 3.1 is answered with 4.1.
+    pub fn newest_answer(&self) -> Option<Version> {
+        self.answer().map(|it| if it == Version::COMPATIBLE { Version::CURRENT } else { it })
     }
 }
 
@@ -166,7 +174,8 @@ where
 /// What came with a reject.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Reject {
-    /// A kernel's code 1, which stands for a version mismatch and for a connect race alike.
+    /// A kernel's code 1, which stands for a version mismatch and for a connect race alike. A kernel
+    /// that sends it speaks 4.1.
     Incompatible,
     /// An rdsd's explanation, in printable ASCII.
     Rdsd(String),

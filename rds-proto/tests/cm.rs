@@ -82,6 +82,13 @@ fn versions_are_answered_as_linux_does() {
 }
 
 #[test]
+fn rdsd_answers_the_version_that_linux_proposes_with_the_newest() {
+    let answer = |version| PrivateData { version, ..request() }.newest_answer();
+    assert_eq!([Version::COMPATIBLE, Version::CURRENT].map(answer), [Some(Version::CURRENT); 2]);
+    assert_eq!(answer(Version { major: 3, minor: 0 }), None);
+}
+
+#[test]
 fn rejects_are_told_apart_and_stay_text() {
     assert_eq!(Reject::parse(&bytes("0100000000000000")), Reject::Incompatible);
     assert_eq!(Reject::parse(&bytes("040100200000")).to_string(), "04010020");
