@@ -1,16 +1,15 @@
 //! The host's RDMA devices, as they come and go.
 
 use std::fs;
-use std::ops::Deref;
 use std::os::unix::fs::DirEntryExt;
 use std::rc::Rc;
-use std::sync::{Mutex, PoisonError};
 
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 use rds_proto::TransportKind;
+use rds_proto::cm::KERNEL_FRAGMENT;
 
 use crate::framing::buffer_len;
-use crate::settings::{Settings, SettingsError, memory_limit};
+use crate::settings::{Settings, SettingsError, memory_is_ample, memory_limit};
 use crate::verbs::cm::CmId;
 use crate::verbs::completion::{CompletionQueue, Reservation};
 use crate::verbs::device::{Context, ContextKey, Domain, Limits};
@@ -27,7 +26,7 @@ const SYSFS: &str = "/sys/class/infiniband_verbs";
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Source {
     Cm,
-    Dials,
+    Calls,
     Notifications,
     AsyncEvents,
 }
@@ -55,6 +54,17 @@ pub struct Built {
     pub queue_pair: QueuePair,
     pub settings: Settings,
     pub limited_by: Option<String>,
+    /// How many receives the queue pair was made for.
+    most_receives: u32,
+}
+
+/// What is known of the other end when a queue pair is made.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Peer {
+    Rdsd,
+    Kernel,
+    /// Its reply will tell, and [`Device::fit`] must follow that.
+    Unknown,
 }
 
 impl Device {
@@ -85,9 +95,33 @@ impl Device {
         self.pool(settings).map(drop).map_err(|error| settings.refuse(no_memory(settings, &error)))
     }
 
+    /// The deeper ring that a kernel gets in place of that of `base`, and what limited it.
+    fn for_kernel(&self, base: Settings) -> (Settings, Option<String>) {
+        let wanted = base.for_kernel();
+        let (most, limit) = if memory_is_ample() {
+            wanted.within(&self.context().name, self.limits)
+        } else {
+            (base, Some(memory_limit()))
+        };
+        let room = self.limits.completions - base.send_depth;
+        let recv_depth = most.recv_depth.min(room).max(base.recv_depth);
+        let settings = Settings { recv_depth, fragment_size: KERNEL_FRAGMENT, ..base };
+        (settings, limit.filter(|_| recv_depth < wanted.recv_depth))
+    }
+
     /// Makes a queue pair for `id`, as near to `wanted` as the device and locked memory allow.
-    pub fn build(&mut self, id: &Rc<CmId>, token: u64, wanted: Settings) -> Result<Built, String> {
+    pub fn build(
+        &mut self,
+        id: &Rc<CmId>,
+        token: u64,
+        wanted: Settings,
+        peer: Peer,
+    ) -> Result<Built, String> {
         let (mut settings, mut limited_by) = wanted.within(&self.context().name, self.limits);
+        if peer == Peer::Kernel {
+            let (deeper, limit) = self.for_kernel(settings);
+            (settings, limited_by) = (deeper, limited_by.or(limit));
+        }
         let pool = loop {
             match (self.pool(settings), settings.halved()) {
                 (Ok(pool), _) => break pool,
@@ -97,11 +131,31 @@ impl Device {
                 (Err(error), _) => return Err(no_memory(settings, &error)),
             }
         };
+        let most = if peer == Peer::Unknown { self.for_kernel(settings).0 } else { settings };
         let queue_pair = self
-            .reserve_entries(settings.slots())
-            .and_then(|reservation| QueuePair::new(id, token, settings.depths(), pool, reservation))
+            .reserve_entries(most.slots())
+            .and_then(|entries| {
+                QueuePair::new(id, token, settings.depths(), most.recv_depth, pool, entries)
+            })
             .map_err(|error| format!("{error}, on {}", self.context().name))?;
-        Ok(Built { queue_pair, settings, limited_by })
+        Ok(Built { queue_pair, settings, limited_by, most_receives: most.recv_depth })
+    }
+
+    /// Suits a queue pair that was built for an unknown peer to the one that has answered.
+    pub fn fit(&self, built: &mut Built, peer: Peer) {
+        let mut deeper = None;
+        if peer == Peer::Kernel {
+            let (wanted, mut limit) = self.for_kernel(built.settings);
+            // The limit on locked memory may have been raised since.
+            let wanted =
+                Settings { recv_depth: wanted.recv_depth.min(built.most_receives), ..wanted };
+            match self.pool(wanted) {
+                Ok(pool) => (deeper, built.settings) = (Some((pool, wanted.recv_depth)), wanted),
+                Err(_) => limit = Some(memory_limit()),
+            }
+            built.limited_by = built.limited_by.take().or(limit);
+        }
+        built.queue_pair.fix_depths(deeper);
     }
 
     fn reserve_entries(&mut self, count: u32) -> verbs::Result<Reservation> {
@@ -140,37 +194,6 @@ impl Drop for Device {
     }
 }
 
-/// A transport's reference to a device. The process has one context for each, so only the last
-/// transport that is done with it may close it.
-struct Claim(Context);
-
-static CLAIMS: Mutex<Vec<ContextKey>> = Mutex::new(Vec::new());
-
-impl Claim {
-    fn new(context: Context) -> Self {
-        CLAIMS.lock().unwrap_or_else(PoisonError::into_inner).push(context.key());
-        Self(context)
-    }
-}
-
-impl Deref for Claim {
-    type Target = Context;
-
-    fn deref(&self) -> &Context {
-        &self.0
-    }
-}
-
-impl Drop for Claim {
-    fn drop(&mut self) {
-        let mut claims = CLAIMS.lock().unwrap_or_else(PoisonError::into_inner);
-        claims.iter().position(|&key| key == self.key()).map(|index| claims.swap_remove(index));
-        if !claims.contains(&self.key()) && self.is_gone() {
-            self.close_descriptors();
-        }
-    }
-}
-
 /// Every device that librdmacm has open, of any kind, because each has to be closed when it is
 /// removed.
 pub struct Devices {
@@ -178,7 +201,7 @@ pub struct Devices {
     kind: TransportKind,
     epoll: Rc<Epoll>,
     pub open: Vec<Device>,
-    known: Vec<Claim>,
+    known: Vec<Context>,
     /// What sysfs showed at the last scan that found all that it showed.
     listing: Vec<u64>,
     /// Why the last scan or opening failed.
@@ -200,7 +223,7 @@ impl Devices {
     pub fn scan(&mut self) -> Vec<String> {
         let listing = listing();
         self.trouble = None;
-        let found = Context::all(self.lib).map_err(|error| self.trouble = Some(error));
+        let found = Context::all(self.lib, &self.known).map_err(|error| self.trouble = Some(error));
         let mut added = Vec::new();
         for context in found.unwrap_or_default() {
             let key = context.key();
@@ -214,7 +237,7 @@ impl Devices {
                 }
             }
             if self.known.iter().all(|known| known.key() != key) {
-                self.known.push(Claim::new(context));
+                self.known.push(context);
             }
         }
         if self.trouble.is_none() || listing.is_empty() {
@@ -231,8 +254,8 @@ impl Devices {
     pub fn close(&mut self, key: ContextKey) -> Option<String> {
         let name = self.get(key).map(|device| device.context().name.clone());
         self.open.retain(|device| device.context().key() != key);
-        // The CM can tell of a removal before sysfs does. Then the claim stays for a later tick.
-        self.known.retain(|claim| claim.key() != key || !claim.is_gone());
+        // The CM can tell of a removal before sysfs does. Then it stays known until a later tick.
+        self.known.retain(|context| context.key() != key || !context.is_gone());
         name
     }
 
@@ -246,7 +269,7 @@ impl Devices {
 
     /// Why no link can be made through `key`, or through no device at all.
     pub fn explain(&self, key: Option<ContextKey>) -> String {
-        let describe = |context: &Claim| format!("{} ({})", context.name, family(context.kind));
+        let describe = |context: &Context| format!("{} ({})", context.name, family(context.kind));
         let wanted = family(Some(self.kind));
         match (self.known.iter().find(|context| Some(context.key()) == key), &self.trouble) {
             (Some(context), _) if context.kind != Some(self.kind) => {

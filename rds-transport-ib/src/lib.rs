@@ -17,4 +17,5 @@ mod verbs;
 
 pub use settings::{Settings, SettingsError};
 pub use transport::{IbTransport, OpenError};
-pub use verbs::faults::{FAULTS_VARIABLE, Fault};
+pub use verbs::allow_release_after_removal;
+pub use verbs::faults::{FAULTS_VARIABLE, Fault, Quirk};

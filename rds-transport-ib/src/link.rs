@@ -17,6 +17,7 @@ use crate::verbs::completion::Completion;
 use crate::verbs::device::ContextKey;
 use crate::verbs::dial::Dial;
 use crate::verbs::memory::Received;
+use crate::verbs::path::PathData;
 use crate::verbs::queue_pair::QueuePair;
 
 /// How far the handshake has come. The text completes "while ...".
@@ -26,8 +27,13 @@ pub enum Stage {
     ResolvingAddress,
     #[strum(to_string = "resolving the route")]
     ResolvingRoute,
+    /// The CM lets no resolved path be changed, so a second id is being made for the changed one.
+    #[strum(to_string = "resolving the address for the service level")]
+    ResolvingAgain { path: PathData },
+    #[strum(to_string = "setting the service level")]
+    SettingPath,
     #[strum(to_string = "proposing version {proposed}")]
-    Connecting { proposed: Version },
+    Connecting { proposed: Version, credits: u32 },
     /// The daemon has not answered yet.
     #[strum(to_string = "considering a request")]
     Requested { request: PrivateData, version: Version },
@@ -68,7 +74,11 @@ impl Live {
     /// Tells the peer, and releases everything.
     fn end(self, why: &str) {
         match self.stage {
-            Stage::ResolvingAddress | Stage::ResolvingRoute | Stage::Connecting { .. } => {}
+            Stage::ResolvingAddress
+            | Stage::ResolvingRoute
+            | Stage::ResolvingAgain { .. }
+            | Stage::SettingPath
+            | Stage::Connecting { .. } => {}
             Stage::Requested { .. } => self.id.reject(&Reject::encode(why)),
             Stage::Accepting { .. } | Stage::Up => self.id.disconnect(),
         }

@@ -57,6 +57,14 @@ pub fn is_consumer_reject(event: &CmEvent) -> bool {
         && event.private_data.iter().any(|&byte| byte != 0)
 }
 
+/// Whether this may be from a kernel that speaks only version 3.1. The CM says the same when it has
+/// the port but not the address.
+pub fn is_reject_without_data(event: &CmEvent) -> bool {
+    event.kind == CmEventKind::Rejected
+        && event.status == CONSUMER_REJECT
+        && !is_consumer_reject(event)
+}
+
 /// Everything that an event which ends a link has to tell.
 pub fn of_cm_event(event: &CmEvent, doing: impl Display) -> Failure {
     let reason = match event.kind {
@@ -65,7 +73,7 @@ pub fn of_cm_event(event: &CmEvent, doing: impl Display) -> Failure {
         CmEventKind::ConnectError => IbConnectErr,
         CmEventKind::Rejected if is_consumer_reject(event) => IbConsumerDefinedRej,
         CmEventKind::Rejected => IbRejectedEvent,
-        CmEventKind::Established => IbNotConnectingState,
+        CmEventKind::Response | CmEventKind::Established => IbNotConnectingState,
         CmEventKind::Disconnected => IbDisconnectedEvent,
         CmEventKind::DeviceRemoval => IbUmmod,
         CmEventKind::AddrChange => IbAddrChange,

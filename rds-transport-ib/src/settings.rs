@@ -2,6 +2,7 @@
 
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use rds_proto::cm::{KERNEL_FRAGMENT, MAX_FRAGMENT};
+use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::framing::buffer_len;
 use crate::verbs::device::Limits;
@@ -10,13 +11,18 @@ use crate::verbs::queue_pair::Depths;
 /// Fewer buffers would leave nothing beside the credits that are kept in reserve.
 const MIN_DEPTH: u32 = 8;
 const MAX_DEPTH: u32 = 16384;
+/// Linux's own receive depth.
+const KERNEL_RECV_DEPTH: u32 = 1024;
+/// With less locked memory than this, a few deep rings could leave none for further links.
+const AMPLE_MEMORY: u64 = 1 << 30;
 
 /// What each new link asks for. It locks about `(send_depth + recv_depth) * fragment_size` bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Settings {
     /// Send work requests, from 8 to 16384.
     pub send_depth: u32,
-    /// Receive work requests, from 8 to 16384.
+    /// Receive work requests, from 8 to 16384. A link to a kernel has eight times as many, up to
+    /// 1024, if locked memory is ample.
     pub recv_depth: u32,
     /// The largest fragment offered to another rdsd: a power of two from 4 to 64 KiB.
     pub fragment_size: u32,
@@ -81,6 +87,13 @@ impl Settings {
         self.slots() as usize * buffer_len(self.fragment_size)
     }
 
+    /// What suits a kernel. It sends every message and every 4 KiB by itself, and without credits,
+    /// so only a deep ring keeps a burst from stalling.
+    pub(crate) fn for_kernel(self) -> Self {
+        let recv_depth = (self.recv_depth * 8).min(KERNEL_RECV_DEPTH).max(self.recv_depth);
+        Self { recv_depth, fragment_size: KERNEL_FRAGMENT, ..self }
+    }
+
     /// The nearest that a device allows, and the limit that was hit, if any.
     pub(crate) fn within(mut self, device: &str, limits: Limits) -> (Self, Option<String>) {
         let mut hit = None;
@@ -107,6 +120,12 @@ impl Settings {
         let smaller = Self { fragment_size: (self.fragment_size / 2).max(KERNEL_FRAGMENT), ..self };
         [shallower, smaller].into_iter().find(|less| *less != self)
     }
+}
+
+/// Whether the process may lock so much that a link need not be sparing.
+pub(crate) fn memory_is_ample() -> bool {
+    getrlimit(Resource::RLIMIT_MEMLOCK).is_ok_and(|(soft, _)| soft >= AMPLE_MEMORY)
+        || capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK))
 }
 
 /// What to blame when memory cannot be registered.
@@ -144,6 +163,16 @@ mod tests {
         assert_eq!(fit(100, 192), (64, 100, "d0 allows 100 work requests (max_qp_wr)".into()));
         let both = "d0 allows 100 completions (max_cqe), and the two depths need 192";
         assert_eq!(fit(128, 100), (50, 50, both.into()));
+    }
+
+    #[test]
+    fn a_kernel_gets_a_ring_as_deep_as_its_own() {
+        let depth =
+            |recv_depth| Settings { recv_depth, ..Settings::default() }.for_kernel().recv_depth;
+        assert_eq!(
+            [8, Settings::default().recv_depth, 300, 2000].map(depth),
+            [64, 1024, 1024, 2000]
+        );
     }
 
     #[test]

@@ -1,14 +1,14 @@
 //! Dialling and accepting: what each CM event means for a link.
 
 use rds_proto::DropReason::*;
-use rds_proto::cm::{MINORS, PrivateData, Reject, Version};
+use rds_proto::cm::{MINORS, PrivateData, Version};
 use rds_proto::transport::{Event, Greeting, LinkId, RdmaInfo};
-use rds_proto::{ConnKey, DropReason, Failure, TransportKind};
+use rds_proto::{ConnKey, Failure, TransportKind};
 
-use super::listener::{scoped, service_port};
+use super::route::lane_path;
 use super::{IbTransport, next_token};
 use crate::channel::Channel;
-use crate::devices::{Built, Devices};
+use crate::devices::{Built, Device, Devices, Peer};
 use crate::framing::{Credits, Framing};
 use crate::link::{Link, Live, Stage};
 use crate::reasons::{self, because};
@@ -18,21 +18,12 @@ use crate::verbs::dial::Dial;
 
 /// Linux logs a warning when it is given more at once.
 const MAX_INITIAL_CREDITS: u32 = 16383;
-/// How many peers can be remembered as needing the older version.
-const MAX_FALLBACKS: usize = 4096;
 
 impl IbTransport {
     pub(super) fn dial(&mut self, key: ConnKey) -> Result<LinkId, Failure> {
         let link = LinkId(next_token());
-        let (id, device) = self.bound(link.0, key.local, 0).map_err(because(ConnConnectFail))?;
-        let remote = scoped(key.remote, service_port(key.remote), key.local);
-        id.resolve_address(remote).map_err(because(IbAddrErr))?;
-        self.insert(Link::new(
-            link,
-            key,
-            self.kind,
-            Live::new(id, device, Stage::ResolvingAddress),
-        ));
+        let live = self.resolve_address(link, key, Stage::ResolvingAddress)?;
+        self.insert(Link::new(link, key, self.kind, live));
         Ok(link)
     }
 
@@ -44,10 +35,17 @@ impl IbTransport {
             // The peer's size is known already, so no buffer need be larger than that.
             let fragment_size = framing(self.settings, &request).fragment_size();
             let wanted = Settings { fragment_size, ..self.settings };
-            let settings = build(live, id, &mut self.devices, wanted, IbPasSetupQpFail)?;
-            let credits = credits_in_reply(self.kind, settings, &request);
-            let reply = private_data(link.key, version, settings, credits);
-            live.id.accept(&reply).map_err(because(IbRdmaAcceptFail))?;
+            let (device, peer) = (device(&mut self.devices, live)?, peer(self.kind, &request));
+            let built =
+                device.build(&live.id, id.0, wanted, peer).map_err(because(IbPasSetupQpFail))?;
+            let Built { queue_pair, settings, .. } = live.built.insert(built);
+            queue_pair.post_receives().map_err(because(IbPostRecvFail))?;
+            if self.kind == TransportKind::Ib {
+                queue_pair.activate().map_err(because(IbPasSetupQpFail))?;
+            }
+            let credits = credits_in_reply(self.kind, *settings, &request);
+            let reply = private_data(link.key, version, *settings, credits);
+            live.id.accept(queue_pair.number(), &reply).map_err(because(IbRdmaAcceptFail))?;
             live.stage = Stage::Accepting { request, version };
             Ok(())
         })();
@@ -70,78 +68,96 @@ impl IbTransport {
         if let Some(live) = self.abandoned.remove(&event.token) {
             return live.id.disconnect();
         }
-        let Some(link) = self.links.get_mut(&event.token) else { return };
-        let Ok(live) = &mut link.live else { return };
-        let outcome = match (event.kind, live.stage) {
-            (CmEventKind::Other, _) => Ok(()),
-            (CmEventKind::DeviceRemoval, _) => {
-                let device = live.device;
-                return self.remove_device(device);
+        // Out of the table, it can be handled with the whole transport at hand.
+        let Some(mut link) = self.links.remove(&event.token) else { return };
+        let removed = link.live.as_ref().ok().filter(|_| event.kind == CmEventKind::DeviceRemoval);
+        let removed = removed.map(|live| live.device);
+        if let Err(failure) = self.advance(&mut link, event) {
+            link.fail(failure, &mut self.events);
+        }
+        self.links.insert(event.token, link);
+        removed.into_iter().for_each(|device| self.remove_device(device));
+    }
+
+    fn advance(&mut self, link: &mut Link, event: &CmEvent) -> Result<(), Failure> {
+        let (id, key) = (link.id, link.key);
+        let Ok(live) = &mut link.live else { return Ok(()) };
+        match (event.kind, live.stage) {
+            (CmEventKind::Other | CmEventKind::DeviceRemoval, _) => Ok(()),
+            (CmEventKind::AddrResolved, Stage::ResolvingAddress) => {
+                self.resolve_route(id, key, live)
             }
-            (CmEventKind::AddrResolved, Stage::ResolvingAddress) => resolve_route(live, link.key),
-            (CmEventKind::RouteResolved, Stage::ResolvingRoute) => {
-                let old = self.fallbacks.contains(&link.key);
-                let proposed = if old { Version::COMPATIBLE } else { Version::CURRENT };
-                build(live, link.id, &mut self.devices, self.settings, IbActSetupQpFail).and_then(
-                    |settings| {
-                        let request = private_data(link.key, proposed, settings, offer(settings));
-                        live.stage = Stage::Connecting { proposed };
-                        if self.kind == TransportKind::Iwarp {
-                            let dial = Dial::start(&live.id, request, self.dials.clone());
-                            dial.map(|dial| live.dial = Some(dial))
-                        } else {
-                            live.id.connect(&request)
-                        }
-                        .map_err(because(IbRdmaConnectFail))
-                    },
-                )
+            (CmEventKind::RouteResolved, Stage::ResolvingRoute) => match lane_path(live, key) {
+                Some(path) => {
+                    *live = self.resolve_address(id, key, Stage::ResolvingAgain { path })?;
+                    Ok(())
+                }
+                None => self.send_request(id, key, live),
+            },
+            (CmEventKind::AddrResolved, Stage::ResolvingAgain { path }) => {
+                live.stage = Stage::SettingPath;
+                live.id.set_path(path).map_err(because(IbSetIbPathFail))
             }
-            (CmEventKind::Established, Stage::Connecting { .. } | Stage::Accepting { .. }) => {
-                let name =
-                    self.devices.get(live.device).map(|device| device.context().name.clone());
-                establish(link, event, name.unwrap_or_default(), &mut self.events)
+            (CmEventKind::RouteResolved, Stage::SettingPath) => self.send_request(id, key, live),
+            (CmEventKind::Response, Stage::Connecting { .. })
+            | (CmEventKind::Established, Stage::Connecting { .. } | Stage::Accepting { .. }) => {
+                let device = device(&mut self.devices, live)?;
+                if event.kind == CmEventKind::Response {
+                    confirm(live, device, peer(self.kind, &read_reply(event, key)?))?;
+                }
+                establish(link, event, device.context().name.clone(), &mut self.events)
             }
             (_, stage) => {
-                // A kernel's reject does not say whether the version was the trouble, so the two
-                // take turns. As in kernels, only lane 0 falls back: 3.1 had no others.
-                if matches!(stage, Stage::Connecting { .. })
-                    && reasons::is_consumer_reject(event)
-                    && Reject::parse(&event.private_data) == Reject::Incompatible
-                    && !self.fallbacks.remove(&link.key)
-                    && link.key.tos == 0
+                if let Stage::Connecting { proposed, .. } = stage
+                    && reasons::is_reject_without_data(event)
                 {
-                    if self.fallbacks.len() == MAX_FALLBACKS {
-                        self.fallbacks.pop_first();
-                    }
-                    self.fallbacks.insert(link.key);
+                    self.versions.rejected_without_data(key, proposed);
                 }
                 Err(reasons::of_cm_event(event, stage))
             }
-        };
-        if let Err(failure) = outcome {
-            link.fail(failure, &mut self.events);
         }
+    }
+
+    fn send_request(&mut self, link: LinkId, key: ConnKey, live: &mut Live) -> Result<(), Failure> {
+        let iwarp = self.kind == TransportKind::Iwarp;
+        let peer = if iwarp { Peer::Rdsd } else { Peer::Unknown };
+        let built = device(&mut self.devices, live)?.build(&live.id, link.0, self.settings, peer);
+        let built = live.built.insert(built.map_err(because(IbActSetupQpFail))?);
+        let (proposed, credits) = (self.versions.propose(key), offer(built.settings));
+        let request = private_data(key, proposed, built.settings, credits);
+        live.stage = Stage::Connecting { proposed, credits };
+        if iwarp {
+            // The peer can send as soon as it has accepted.
+            built.queue_pair.post_receives().map_err(because(IbPostRecvFail))?;
+            Dial::start(&live.id, request, self.calls.clone()).map(|dial| live.dial = Some(dial))
+        } else {
+            live.id.connect(built.queue_pair.number(), &request)
+        }
+        .map_err(because(IbRdmaConnectFail))
     }
 }
 
-fn resolve_route(live: &mut Live, key: ConnKey) -> Result<(), Failure> {
-    live.id.set_tos(key.tos).map_err(because(IbSetIbPathFail))?;
-    live.stage = Stage::ResolvingRoute;
-    live.id.resolve_route().map_err(because(IbResolveRouteFail))
+fn device<'a>(devices: &'a mut Devices, live: &Live) -> Result<&'a mut Device, Failure> {
+    devices.get(live.device).ok_or_else(|| IbUmmod.with("the device is gone"))
 }
 
-/// Makes the queue pair and posts its receives, which iWARP needs before it connects.
-fn build(
-    live: &mut Live,
-    link: LinkId,
-    devices: &mut Devices,
-    wanted: Settings,
-    reason: DropReason,
-) -> Result<Settings, Failure> {
-    let device = devices.get(live.device).ok_or_else(|| IbUmmod.with("the device is gone"))?;
-    let built = live.built.insert(device.build(&live.id, link.0, wanted).map_err(because(reason))?);
+/// No kernel speaks iWARP.
+fn peer(kind: TransportKind, theirs: &PrivateData) -> Peer {
+    if kind == TransportKind::Ib && theirs.rdsd_fragment.is_none() {
+        Peer::Kernel
+    } else {
+        Peer::Rdsd
+    }
+}
+
+/// On InfiniBand and RoCE: makes the queue pair ready for the peer that has accepted, and only then
+/// tells the peer that it can send.
+fn confirm(live: &mut Live, device: &Device, peer: Peer) -> Result<(), Failure> {
+    let Some(built) = &mut live.built else { return Ok(()) };
+    device.fit(built, peer);
     built.queue_pair.post_receives().map_err(because(IbPostRecvFail))?;
-    Ok(built.settings)
+    built.queue_pair.activate().map_err(because(IbActSetupQpFail))?;
+    live.id.establish().map_err(because(IbConnectErr))
 }
 
 fn framing(settings: Settings, peer: &PrivateData) -> Framing {
@@ -189,7 +205,9 @@ fn establish(
     events: &mut Vec<Event>,
 ) -> Result<(), Failure> {
     let Ok(live) = &mut link.live else { return Ok(()) };
-    let Some(Built { queue_pair, settings, limited_by }) = &mut live.built else { return Ok(()) };
+    let Some(Built { queue_pair, settings, limited_by, .. }) = &mut live.built else {
+        return Ok(());
+    };
     live.dial = None;
     let stage = std::mem::replace(&mut live.stage, Stage::Up);
     if let (Some((flush, _)), true) = (&live.flushed, live.early.is_empty()) {
@@ -199,20 +217,22 @@ fn establish(
         Stage::Accepting { request, version } => {
             (request, version, credits_in_reply(link.kind, *settings, &request), true)
         }
-        _ => read_reply(event, link.key)
-            .map(|reply| (reply, reply.version, offer(*settings), false))?,
+        Stage::Connecting { credits, .. } => {
+            read_reply(event, link.key).map(|reply| (reply, reply.version, credits, false))?
+        }
+        _ => return Err(reasons::of_cm_event(event, stage)),
     };
     let iwarp = link.kind == TransportKind::Iwarp;
     let framing = framing(*settings, &peer);
     let credits = Credits::new(peer.credits, offered, settings.recv_depth);
-    let (route, (local_qp, remote_qp)) = (live.id.route(), queue_pair.numbers());
+    let route = live.id.route();
     link.info = Some(RdmaInfo {
         device,
         service_level: route.service_level,
         local_gid: route.local_gid.to_string(),
         remote_gid: route.remote_gid.to_string(),
-        local_qp,
-        remote_qp,
+        local_qp: queue_pair.number(),
+        remote_qp: queue_pair.peer_number(),
         send_depth: settings.send_depth,
         recv_depth: settings.recv_depth,
         fragment_size: framing.fragment_size(),
@@ -221,9 +241,7 @@ fn establish(
         limited_by: limited_by.take(),
     });
     let channel = live.channel.insert(Channel::new(framing, credits, iwarp && passive));
-    if !iwarp {
-        queue_pair.shorten_retry_delay();
-    } else if !passive {
+    if iwarp && !passive {
         // This frees the other side to send, whether or not the daemon has anything to say.
         channel.send_empty(queue_pair)?;
     }

@@ -194,7 +194,7 @@ impl IbTransport {
         }
         let request =
             PrivateData::parse(private_data, local.is_ipv6()).map_err(|e| e.to_string())?;
-        let version = request.answer().ok_or_else(|| {
+        let version = request.newest_answer().ok_or_else(|| {
             format!("version {} is not supported; 3.1, 4.0 and 4.1 are", request.version)
         })?;
         // The peer chooses its private data freely, so that must not decide who it is.

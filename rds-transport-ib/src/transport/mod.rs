@@ -2,8 +2,10 @@
 
 mod handshake;
 mod listener;
+mod route;
+mod versions;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::io::IoSlice;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -19,6 +21,7 @@ use rds_proto::DropReason::{IbQpEvent, IbUmmod};
 use rds_proto::transport::{Event, LinkId, LinkInfo, ListenError, Transport};
 use rds_proto::{ConnKey, Failure, Time, TransportKind};
 use rds_rdma_sys::LoadError;
+use versions::Versions;
 
 use crate::devices::{Devices, Source};
 use crate::link::{Link, Live};
@@ -29,6 +32,7 @@ use crate::verbs::completion::{Batch, CompletionQueue};
 use crate::verbs::destroyer;
 use crate::verbs::device::{AsyncEvent, ContextKey};
 use crate::verbs::dial::Dial;
+use crate::verbs::resolver::Resolver;
 
 /// How often to look for what no event tells: devices and addresses that come, go or move.
 const TICK: Duration = Duration::from_millis(500);
@@ -65,15 +69,16 @@ pub struct IbTransport {
     /// Closed attempts that cannot be released yet: see [`Link::close`].
     abandoned: BTreeMap<u64, Live>,
     listeners: Vec<Listener>,
-    /// Connections on which to propose the older version.
-    fallbacks: BTreeSet<ConnKey>,
+    versions: Versions,
+    /// Started by the first attempt.
+    resolver: Option<Resolver>,
     /// What the next poll will report.
     events: Vec<Event>,
     devices: Devices,
     cm: Option<Rc<EventChannel>>,
     epoll: Rc<Epoll>,
-    /// Signalled by iWARP's connect calls as they return.
-    dials: Arc<EventFd>,
+    /// Signalled by calls on other threads as they return.
+    calls: Arc<EventFd>,
     batch: Box<Batch>,
     /// Links that the current completions belong to.
     touched: Vec<u64>,
@@ -99,8 +104,8 @@ impl IbTransport {
         settings.check()?;
         let lib = Libraries::load().map_err(|error| OpenError::Libraries(kind, error))?;
         let epoll = Rc::new(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?);
-        let dials = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?);
-        epoll.add(&dials, Source::Dials.interest())?;
+        let calls = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?);
+        epoll.add(&calls, Source::Calls.interest())?;
         let mut devices = Devices::new(lib, kind, epoll.clone());
         devices.scan();
         Ok(Self {
@@ -110,12 +115,13 @@ impl IbTransport {
             links: BTreeMap::new(),
             abandoned: BTreeMap::new(),
             listeners: Vec::new(),
-            fallbacks: BTreeSet::new(),
+            versions: Versions::default(),
+            resolver: None,
             events: Vec::new(),
             devices,
             cm: None,
             epoll,
-            dials,
+            calls,
             batch: Box::default(),
             touched: Vec::new(),
             next_tick: Time::default(),
@@ -231,8 +237,9 @@ impl IbTransport {
                 _ = (0..EVENTS_PER_POLL).all(|_| self.take_async_event(device));
             }
         }
-        if Source::Dials.is_in(ready) {
-            _ = self.dials.read();
+        if Source::Calls.is_in(ready) {
+            _ = self.calls.read();
+            self.resolutions_returned();
             self.dials_returned();
         }
         if Source::Cm.is_in(ready) {

@@ -8,11 +8,12 @@ use std::rc::Rc;
 
 use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 use rds_rdma_sys::cm::*;
-use rds_rdma_sys::verbs::{IBV_EVENT_COMM_EST, IBV_QP_STATE, IBV_QPS_ERR, ibv_qp_attr};
+use rds_rdma_sys::verbs::IBV_EVENT_COMM_EST;
 use socket2::SockAddr;
 
 use super::device::ContextKey;
 use super::faults::Fault;
+use super::path::PathData;
 use super::{Libraries, Result, check, check_event, check_pointer, set_nonblocking, text};
 
 /// The CM tells of an address or route that it cannot resolve only when this has passed. It is less
@@ -20,7 +21,9 @@ use super::{Libraries, Result, check, check_event, check_pointer, set_nonblockin
 const RESOLVE_TIMEOUT_MS: c_int = 2000;
 const BACKLOG: c_int = 1024;
 /// The most that the field holds. For receiver-not-ready it means "for ever".
-const RETRIES: u8 = 7;
+pub(super) const RETRIES: u8 = 7;
+/// No memory is open to remote access, but some iWARP adapters start with an empty READ.
+pub(super) const READS: u8 = 1;
 
 /// Where the events of all ids arrive.
 pub struct EventChannel {
@@ -37,6 +40,8 @@ pub enum CmEventKind {
     RouteError,
     ConnectError,
     Rejected,
+    /// The peer has accepted, on InfiniBand or RoCE. No `Established` follows at this end.
+    Response,
     Established,
     Disconnected,
     DeviceRemoval,
@@ -103,7 +108,7 @@ impl EventChannel {
                 }
                 None => Vec::new(),
             };
-            let number = self.with_faults(event.event, id);
+            let number = with_faults(event.event);
             let copy = CmEvent {
                 token: id.as_ref().context as u64,
                 kind: kind_of(number),
@@ -117,33 +122,20 @@ impl EventChannel {
             Ok(Some(copy))
         }
     }
+}
 
-    /// # Safety
-    /// `id` is live.
-    unsafe fn with_faults(
-        &self,
-        event: rdma_cm_event_type,
-        id: NonNull<rdma_cm_id>,
-    ) -> rdma_cm_event_type {
-        const REWRITES: [(rdma_cm_event_type, Fault, rdma_cm_event_type); 7] = [
-            (RDMA_CM_EVENT_ROUTE_RESOLVED, Fault::RouteError, RDMA_CM_EVENT_ROUTE_ERROR),
-            (RDMA_CM_EVENT_ROUTE_RESOLVED, Fault::RouteHangs, RDMA_CM_EVENT_MULTICAST_JOIN),
-            (RDMA_CM_EVENT_ROUTE_RESOLVED, Fault::Unreachable, RDMA_CM_EVENT_UNREACHABLE),
-            (RDMA_CM_EVENT_DISCONNECTED, Fault::AddrChange, RDMA_CM_EVENT_ADDR_CHANGE),
-            (RDMA_CM_EVENT_DISCONNECTED, Fault::TimewaitExit, RDMA_CM_EVENT_TIMEWAIT_EXIT),
-            (RDMA_CM_EVENT_DISCONNECTED, Fault::EstablishedAgain, RDMA_CM_EVENT_ESTABLISHED),
-            (RDMA_CM_EVENT_DISCONNECTED, Fault::RouteAgain, RDMA_CM_EVENT_ROUTE_RESOLVED),
-        ];
-        if event == RDMA_CM_EVENT_ESTABLISHED && Fault::EarlyFlush.fires() {
-            let mut broken = ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Default::default() };
-            // SAFETY: the id is live, and an established one has a queue pair.
-            unsafe { self.lib.verbs.ibv_modify_qp(id.as_ref().qp, &mut broken, IBV_QP_STATE as _) };
-            // Software devices flush from a kernel thread, which needs a turn.
-            std::thread::sleep(std::time::Duration::from_millis(50));
-        }
-        let rewrite = REWRITES.iter().find(|(from, fault, _)| *from == event && fault.fires());
-        rewrite.map_or(event, |&(.., to)| to)
-    }
+fn with_faults(event: rdma_cm_event_type) -> rdma_cm_event_type {
+    const REWRITES: [(rdma_cm_event_type, Fault, rdma_cm_event_type); 7] = [
+        (RDMA_CM_EVENT_ROUTE_RESOLVED, Fault::RouteError, RDMA_CM_EVENT_ROUTE_ERROR),
+        (RDMA_CM_EVENT_ROUTE_RESOLVED, Fault::RouteHangs, RDMA_CM_EVENT_MULTICAST_JOIN),
+        (RDMA_CM_EVENT_ROUTE_RESOLVED, Fault::Unreachable, RDMA_CM_EVENT_UNREACHABLE),
+        (RDMA_CM_EVENT_DISCONNECTED, Fault::AddrChange, RDMA_CM_EVENT_ADDR_CHANGE),
+        (RDMA_CM_EVENT_DISCONNECTED, Fault::TimewaitExit, RDMA_CM_EVENT_TIMEWAIT_EXIT),
+        (RDMA_CM_EVENT_DISCONNECTED, Fault::EstablishedAgain, RDMA_CM_EVENT_ESTABLISHED),
+        (RDMA_CM_EVENT_DISCONNECTED, Fault::RouteAgain, RDMA_CM_EVENT_ROUTE_RESOLVED),
+    ];
+    let rewrite = REWRITES.iter().find(|(from, fault, _)| *from == event && fault.fires());
+    rewrite.map_or(event, |&(.., to)| to)
 }
 
 fn kind_of(event: rdma_cm_event_type) -> CmEventKind {
@@ -154,6 +146,7 @@ fn kind_of(event: rdma_cm_event_type) -> CmEventKind {
         RDMA_CM_EVENT_ROUTE_ERROR => CmEventKind::RouteError,
         RDMA_CM_EVENT_CONNECT_ERROR | RDMA_CM_EVENT_UNREACHABLE => CmEventKind::ConnectError,
         RDMA_CM_EVENT_REJECTED => CmEventKind::Rejected,
+        RDMA_CM_EVENT_CONNECT_RESPONSE => CmEventKind::Response,
         RDMA_CM_EVENT_ESTABLISHED => CmEventKind::Established,
         RDMA_CM_EVENT_DISCONNECTED => CmEventKind::Disconnected,
         RDMA_CM_EVENT_DEVICE_REMOVAL => CmEventKind::DeviceRemoval,
@@ -183,6 +176,12 @@ pub struct CmId {
     raw: NonNull<rdma_cm_id>,
 }
 
+/// An id for a call on another thread.
+pub(super) struct SharedId(pub *mut rdma_cm_id);
+
+// SAFETY: librdmacm lets one thread resolve or connect an id while another takes its events.
+unsafe impl Send for SharedId {}
+
 /// The path that an id resolved to.
 pub struct Route {
     pub local_gid: Ipv6Addr,
@@ -201,7 +200,7 @@ impl CmId {
 
     /// The reference must not be held across a call into the library.
     fn fields(&self) -> &rdma_cm_id {
-        // SAFETY: the id is live, and only calls from this thread change it.
+        // SAFETY: the id is live, and only calls from this thread write to it.
         unsafe { self.raw.as_ref() }
     }
 
@@ -251,8 +250,16 @@ impl CmId {
         }
     }
 
-    fn set_option<T>(&self, option: u32, mut value: T) -> Result<()> {
-        let (level, value) = (RDMA_OPTION_ID as c_int, (&raw mut value).cast());
+    /// The path that it resolved to, on another service level. `None` if it has that level already,
+    /// or no path.
+    pub fn path_on(&self, service_level: u8) -> Option<PathData> {
+        // SAFETY: a path record lives as long as its id.
+        let record = unsafe { self.fields().route.path_rec.as_ref() }?;
+        (record.sl != service_level).then(|| PathData::new(record, service_level))
+    }
+
+    fn set_option<T>(&self, level: u32, option: u32, mut value: T) -> Result<()> {
+        let (level, value) = (level as c_int, (&raw mut value).cast());
         // SAFETY: the id is live, and the length is the value's.
         check("rdma_set_option", unsafe {
             self.lib().cm.rdma_set_option(self.raw(), level, option as c_int, value, size_of::<T>())
@@ -261,7 +268,12 @@ impl CmId {
 
     pub fn set_tos(&self, tos: u8) -> Result<()> {
         Fault::SetTos.before("rdma_set_option")?;
-        self.set_option(RDMA_OPTION_ID_TOS, tos)
+        self.set_option(RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, tos)
+    }
+
+    /// Takes the place of resolving the route, and ends in the same event.
+    pub fn set_path(&self, path: PathData) -> Result<()> {
+        self.set_option(RDMA_OPTION_IB, RDMA_OPTION_IB_PATH, path)
     }
 
     pub fn bind(&self, local: SocketAddr) -> Result<()> {
@@ -287,24 +299,24 @@ impl CmId {
         })
     }
 
-    pub fn resolve_route(&self) -> Result<()> {
-        Fault::ResolveRoute.before("rdma_resolve_route")?;
+    /// Sends a request for the queue pair with this number.
+    pub fn connect(&self, queue_pair: u32, private_data: &[u8]) -> Result<()> {
         // SAFETY: the id is live.
-        check("rdma_resolve_route", unsafe {
-            self.lib().cm.rdma_resolve_route(self.raw(), RESOLVE_TIMEOUT_MS)
-        })
+        unsafe { connect(self.lib(), self.raw(), queue_pair, private_data) }
     }
 
-    pub fn connect(&self, private_data: &[u8]) -> Result<()> {
-        // SAFETY: the id is live.
-        unsafe { connect(self.lib(), self.raw(), private_data) }
-    }
-
-    pub fn accept(&self, private_data: &[u8]) -> Result<()> {
+    /// Answers a request with the queue pair that has this number.
+    pub fn accept(&self, queue_pair: u32, private_data: &[u8]) -> Result<()> {
         Fault::Accept.before("rdma_accept")?;
-        let mut parameters = parameters(private_data);
+        let mut parameters = parameters(queue_pair, private_data);
         // SAFETY: the id is live, and the private data is copied during the call.
         check("rdma_accept", unsafe { self.lib().cm.rdma_accept(self.raw(), &mut parameters) })
+    }
+
+    /// Answers a [`CmEventKind::Response`], once the queue pair is ready.
+    pub fn establish(&self) -> Result<()> {
+        // SAFETY: the id is live.
+        check("rdma_establish", unsafe { self.lib().cm.rdma_establish(self.raw()) })
     }
 
     /// A failure means that the peer has given up already.
@@ -329,25 +341,40 @@ impl CmId {
     }
 }
 
+/// This may wait for ibacm.
+///
+/// # Safety
+/// `id` stays live during the call.
+pub(super) unsafe fn resolve_route(lib: Libraries, id: *mut rdma_cm_id) -> Result<()> {
+    Fault::ResolveRoute.before("rdma_resolve_route")?;
+    // SAFETY: the caller's promise.
+    check("rdma_resolve_route", unsafe { lib.cm.rdma_resolve_route(id, RESOLVE_TIMEOUT_MS) })
+}
+
+/// The number of the queue pair is ignored if the id has one of its own, as on iWARP.
+///
 /// # Safety
 /// `id` stays live during the call.
 pub(super) unsafe fn connect(
     lib: Libraries,
     id: *mut rdma_cm_id,
+    queue_pair: u32,
     private_data: &[u8],
 ) -> Result<()> {
     Fault::Connect.before("rdma_connect")?;
     // SAFETY: the private data is copied during the call; the rest is the caller's promise.
-    check("rdma_connect", unsafe { lib.cm.rdma_connect(id, &mut parameters(private_data)) })
+    check("rdma_connect", unsafe {
+        lib.cm.rdma_connect(id, &mut parameters(queue_pair, private_data))
+    })
 }
 
-fn parameters(private_data: &[u8]) -> rdma_conn_param {
+fn parameters(queue_pair: u32, private_data: &[u8]) -> rdma_conn_param {
     rdma_conn_param {
         private_data: private_data.as_ptr().cast(),
         private_data_len: private_data.len() as u8,
-        // No memory is open to remote access, but some iWARP adapters start with an empty READ.
-        responder_resources: 1,
-        initiator_depth: 1,
+        qp_num: queue_pair,
+        responder_resources: READS,
+        initiator_depth: READS,
         retry_count: RETRIES,
         rnr_retry_count: RETRIES,
         ..Default::default()

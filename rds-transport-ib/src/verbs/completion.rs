@@ -103,6 +103,15 @@ pub struct Reservation {
     count: u32,
 }
 
+impl Reservation {
+    /// Gives back all but `count` entries. None of the others may have been used.
+    pub(super) fn shrink(&mut self, count: u32) {
+        let spare = self.count.saturating_sub(count);
+        self.count -= spare;
+        self.queue.free.set(self.queue.free.get() + spare);
+    }
+}
+
 impl Drop for Reservation {
     fn drop(&mut self) {
         self.queue.vacated.set(self.queue.vacated.get() + self.count);

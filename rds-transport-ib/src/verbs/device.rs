@@ -1,6 +1,6 @@
 //! Devices, as librdmacm opens them for the whole process.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::ffi::c_int;
 use std::fs::{self, File};
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -8,6 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::ptr::NonNull;
 use std::rc::Rc;
+use std::sync::{Mutex, PoisonError};
 
 use rds_proto::TransportKind;
 use rds_rdma_sys::verbs::*;
@@ -37,16 +38,63 @@ impl Drop for List {
     }
 }
 
+/// One transport's hold on a context, shared by all that it has made on the device.
+struct Claim {
+    raw: NonNull<ibv_context>,
+    node: PathBuf,
+    inode: Option<u64>,
+    /// The newest list that has it. An older one would also keep devices that have gone since.
+    list: RefCell<Rc<List>>,
+}
+
+/// The process has one context for each device, so only its last claim may close it.
+static CLAIMS: Mutex<Vec<ContextKey>> = Mutex::new(Vec::new());
+
+impl Claim {
+    fn new(raw: NonNull<ibv_context>, node: PathBuf, list: Rc<List>) -> Self {
+        CLAIMS.lock().unwrap_or_else(PoisonError::into_inner).push(ContextKey::of(raw));
+        Self { raw, inode: inode(&node), node, list: RefCell::new(list) }
+    }
+
+    fn is_gone(&self) -> bool {
+        inode(&self.node) != self.inode
+    }
+
+    /// Closes the kernel's side of a device that is being removed.
+    ///
+    /// Drivers that cannot revoke a context, such as siw and Linux 6.12's rxe, hold up the removal
+    /// until its files are closed. librdmacm closes them only once it sees some other device, so they
+    /// are swapped for harmless ones, which it can close when it likes.
+    fn close_descriptors(&self) {
+        let Ok(null) = File::open("/dev/null") else { return };
+        // SAFETY: the context is live. Both numbers stay open, and calls on them now just fail.
+        unsafe {
+            for fd in [self.raw.as_ref().cmd_fd, self.raw.as_ref().async_fd] {
+                libc::dup3(null.as_raw_fd(), fd, libc::O_CLOEXEC);
+            }
+        }
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        let key = ContextKey::of(self.raw);
+        let mut claims = CLAIMS.lock().unwrap_or_else(PoisonError::into_inner);
+        claims.iter().position(|&other| other == key).map(|index| claims.swap_remove(index));
+        if !claims.contains(&key) && self.is_gone() {
+            self.close_descriptors();
+        }
+    }
+}
+
 /// An open device.
 #[derive(Clone)]
 pub struct Context {
-    list: Rc<List>,
-    raw: NonNull<ibv_context>,
+    lib: Libraries,
+    claim: Rc<Claim>,
     pub name: String,
     /// `None` for a device that is neither InfiniBand, RoCE nor iWARP.
     pub kind: Option<TransportKind>,
-    node: PathBuf,
-    inode: Option<u64>,
 }
 
 /// What a device allows.
@@ -69,8 +117,8 @@ pub enum AsyncEvent {
 }
 
 impl Context {
-    /// Every device there is now.
-    pub fn all(lib: Libraries) -> Result<Vec<Self>> {
+    /// Every device there is now. Those that are `known` keep their claims.
+    pub fn all(lib: Libraries, known: &[Self]) -> Result<Vec<Self>> {
         let mut count: c_int = 0;
         // SAFETY: it only writes the count.
         let raw =
@@ -79,6 +127,10 @@ impl Context {
         // SAFETY: the list has `count` live contexts, whose devices' names end with a zero.
         let context = |index: usize| unsafe {
             let raw = NonNull::new(list.raw.add(index).read())?;
+            if let Some(known) = known.iter().find(|known| known.claim.raw == raw) {
+                known.claim.list.replace(list.clone());
+                return Some(known.clone());
+            }
             let device = &*raw.as_ref().device;
             let kind = match device.transport_type {
                 IBV_TRANSPORT_IB => Some(TransportKind::Ib),
@@ -86,41 +138,30 @@ impl Context {
                 _ => None,
             };
             let (name, node) = (text(device.name.as_ptr()), text(device.dev_path.as_ptr()).into());
-            Some(Self { list: list.clone(), raw, name, kind, inode: inode(&node), node })
+            Some(Self { lib, claim: Rc::new(Claim::new(raw, node, list.clone())), name, kind })
         };
         Ok((0..count as usize).filter_map(context).collect())
     }
 
     pub(super) fn lib(&self) -> Libraries {
-        self.list.lib
+        self.lib
     }
 
     pub(super) fn raw(&self) -> *mut ibv_context {
-        self.raw.as_ptr()
+        self.claim.raw.as_ptr()
     }
 
     pub fn key(&self) -> ContextKey {
-        ContextKey::of(self.raw)
+        ContextKey::of(self.claim.raw)
     }
 
-    /// Whether the kernel has begun to remove it. No event need say so: see [`Context::close_descriptors`].
+    pub fn is_iwarp(&self) -> bool {
+        self.kind == Some(TransportKind::Iwarp)
+    }
+
+    /// Whether the kernel has begun to remove it. No event need say so.
     pub fn is_gone(&self) -> bool {
-        inode(&self.node) != self.inode
-    }
-
-    /// Closes the kernel's side of a device that is being removed.
-    ///
-    /// Drivers that cannot revoke a context, rxe and siw among them, hold up the removal until its
-    /// files are closed. librdmacm closes them only once it sees some other device, so they are
-    /// swapped for harmless ones, which it can close when it likes.
-    pub fn close_descriptors(&self) {
-        let Ok(null) = File::open("/dev/null") else { return };
-        // SAFETY: the context is live. Both numbers stay open, and calls on them now just fail.
-        unsafe {
-            for fd in [self.raw.as_ref().cmd_fd, self.raw.as_ref().async_fd] {
-                libc::dup3(null.as_raw_fd(), fd, libc::O_CLOEXEC);
-            }
-        }
+        self.claim.is_gone()
     }
 
     pub fn limits(&self) -> Result<Limits> {
@@ -135,7 +176,7 @@ impl Context {
     /// Readable when [`Domain::next_event`] has something.
     pub fn events(&self) -> BorrowedFd<'_> {
         // SAFETY: the descriptor is open for as long as the context.
-        unsafe { BorrowedFd::borrow_raw(self.raw.as_ref().async_fd) }
+        unsafe { BorrowedFd::borrow_raw(self.claim.raw.as_ref().async_fd) }
     }
 
     fn next_event(&self) -> Result<Option<AsyncEvent>> {

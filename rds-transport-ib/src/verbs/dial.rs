@@ -13,9 +13,8 @@ use std::time::{Duration, Instant};
 
 use nix::sys::eventfd::EventFd;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
-use rds_rdma_sys::cm::rdma_cm_id;
 
-use super::cm::{CmId, connect};
+use super::cm::{CmId, SharedId, connect};
 use super::{Error, Result};
 
 /// Ends the call early. By default it is ignored, and only sockets that ask for it raise it.
@@ -26,11 +25,6 @@ const INTERRUPT: Signal = Signal::SIGURG;
 /// packets are dropped.
 const GRACE: Duration = Duration::from_secs(2);
 const STACK: usize = 128 << 10;
-
-struct SharedId(*mut rdma_cm_id);
-
-// SAFETY: librdmacm lets one thread connect an id while another takes its events.
-unsafe impl Send for SharedId {}
 
 /// A call in progress. It must be dropped before the id's queue pair is.
 pub struct Dial {
@@ -57,7 +51,7 @@ impl Dial {
             let shared = shared;
             _ = SigSet::from(INTERRUPT).thread_unblock();
             // SAFETY: the `Dial` holds the id until this thread has been joined.
-            _ = report.send(unsafe { connect(lib, shared.0, &private_data) });
+            _ = report.send(unsafe { connect(lib, shared.0, 0, &private_data) });
             _ = done.write(1);
         };
         let thread =

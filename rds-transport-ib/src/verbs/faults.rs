@@ -21,7 +21,7 @@ pub enum Fault {
     SetTos,
     /// `rdma_resolve_route` fails.
     ResolveRoute,
-    /// `rdma_create_qp` fails.
+    /// Making a queue pair fails.
     CreateQp,
     /// `rdma_connect` fails.
     Connect,
@@ -39,7 +39,7 @@ pub enum Fault {
     RouteHangs,
     /// `ROUTE_RESOLVED` becomes `UNREACHABLE`.
     Unreachable,
-    /// The queue pair is flushed just before `ESTABLISHED` is seen.
+    /// On InfiniBand or RoCE, the queue pair is flushed as a request is accepted.
     EarlyFlush,
     /// `DISCONNECTED` becomes `ADDR_CHANGE`.
     AddrChange,
@@ -67,14 +67,37 @@ pub enum Fault {
     FlipHeader,
 }
 
+/// A way in which a device may behave, injected like a [`Fault`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+#[non_exhaustive]
+pub enum Quirk {
+    /// A queue pair is granted a quarter of the inline size that it asks for.
+    LessInline,
+    /// `ibv_destroy_qp` waits until this is injected a second time.
+    SlowDestroy,
+}
+
+/// Removes the file that asks for a fault, and says whether there was one.
+#[inline]
+fn take(name: &str) -> bool {
+    static FOLDER: LazyLock<Option<PathBuf>> =
+        LazyLock::new(|| std::env::var_os(FAULTS_VARIABLE).map(PathBuf::from));
+    let remove = |folder: &PathBuf| std::fs::remove_file(folder.join(name)).is_ok();
+    cfg!(debug_assertions) && FOLDER.as_ref().is_some_and(remove)
+}
+
+impl Quirk {
+    pub(super) fn fires(self) -> bool {
+        take(self.into())
+    }
+}
+
 impl Fault {
     /// Whether to inject this fault now.
     #[inline]
     pub(crate) fn fires(self) -> bool {
-        static FOLDER: LazyLock<Option<PathBuf>> =
-            LazyLock::new(|| std::env::var_os(FAULTS_VARIABLE).map(PathBuf::from));
-        let take = |folder: &PathBuf| std::fs::remove_file(folder.join(<&str>::from(self))).is_ok();
-        cfg!(debug_assertions) && FOLDER.as_ref().is_some_and(take)
+        take(self.into())
     }
 
     /// Fails in place of `call` if this fault fires.

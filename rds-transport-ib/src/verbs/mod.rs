@@ -9,7 +9,10 @@ pub mod device;
 pub mod dial;
 pub mod faults;
 pub mod memory;
+pub mod path;
 pub mod queue_pair;
+pub mod resolver;
+mod setup;
 
 use std::ffi::{CStr, c_char, c_int};
 use std::io;
@@ -32,6 +35,19 @@ impl Libraries {
     pub fn load() -> Result<Self, LoadError> {
         Ok(Self { verbs: rds_rdma_sys::verbs()?, cm: rds_rdma_sys::cm()? })
     }
+}
+
+/// Lets libibverbs release the objects of a device that the kernel has taken away. Call it before
+/// the first transport is made.
+///
+/// Every call on such a device fails. By default libibverbs then keeps the object's memory and
+/// mappings, and the descriptor of its completion channel. Only its environment changes that.
+///
+/// # Safety
+/// The process has no other thread.
+pub unsafe fn allow_release_after_removal() {
+    // SAFETY: the caller's promise.
+    unsafe { std::env::set_var("RDMAV_ALLOW_DISASSOC_DESTROY", "1") };
 }
 
 /// A call that failed.

@@ -1,12 +1,10 @@
 //! A reliable queue pair that knows, for each of its buffers, whether the device has it.
 
-use std::ffi::c_int;
 use std::mem::ManuallyDrop;
 use std::ptr;
 use std::rc::Rc;
 use std::slice;
 
-use rds_proto::TransportKind;
 use rds_proto::wire::HEADER_LEN;
 use rds_rdma_sys::verbs::*;
 
@@ -14,12 +12,7 @@ use super::cm::CmId;
 use super::completion::{Completion, Reservation, WorkId};
 use super::faults::Fault;
 use super::memory::{Pool, Received};
-use super::{Result, check, destroyer};
-
-/// No call tells how much a device takes inline, so these are tried in turn.
-const INLINE_SIZES: [u32; 3] = [256, 64, 0];
-/// 1.28 ms in InfiniBand's encoding. The CM leaves it at 655 ms.
-const RECEIVER_NOT_READY_DELAY: u8 = 14;
+use super::{Result, check, destroyer, setup};
 
 /// The pool's first `recv` slots are for receiving, and the next `send` form a ring for sending.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,47 +42,25 @@ pub struct QueuePair {
 }
 
 impl QueuePair {
-    /// Makes the queue pair of `id`, with every receive staged.
+    /// Makes a queue pair for `id`, with every receive staged. It has room for `most_receives`, and
+    /// `reservation` must have too, until [`QueuePair::fix_depths`].
     pub fn new(
         id: &Rc<CmId>,
         token: u64,
         depths: Depths,
+        most_receives: u32,
         pool: Pool,
         reservation: Reservation,
     ) -> Result<Self> {
-        Fault::CreateQp.before("rdma_create_qp")?;
-        let create = |inline: u32| {
-            let mut wanted = ibv_qp_init_attr {
-                qp_context: token as _,
-                send_cq: reservation.queue.raw.as_ptr(),
-                recv_cq: reservation.queue.raw.as_ptr(),
-                cap: ibv_qp_cap {
-                    max_send_wr: depths.send,
-                    max_recv_wr: depths.recv,
-                    max_send_sge: 1,
-                    max_recv_sge: 1,
-                    max_inline_data: inline,
-                },
-                qp_type: IBV_QPT_RC,
-                ..Default::default()
-            };
-            // SAFETY: the id, domain and completion queue are live, and outlive the queue pair.
-            check("rdma_create_qp", unsafe {
-                id.lib().cm.rdma_create_qp(id.raw(), pool.domain.pd.as_ptr(), &mut wanted)
-            })
-            .map(|()| inline)
-        };
-        let [most, less, none] = INLINE_SIZES;
-        let inline = create(most).or_else(|_| create(less)).or_else(|_| create(none))?;
+        let most = Depths { recv: most_receives, ..depths };
+        let (raw, inline) = setup::create(id, token, most, &pool.domain, &reservation.queue)?;
         // One completion frees every slot before it, so a few for each lap of the ring are enough.
         // But soft-iWARP gives an unsignalled buffer to TCP without copying it, and TCP may read it
         // after that completion.
-        let iwarp = pool.domain.context.kind == Some(TransportKind::Iwarp);
+        let iwarp = pool.domain.context.is_iwarp();
         let signal_period = if iwarp { 1 } else { (depths.send / 4).max(1) };
-        let (send, recv) = (depths.send as usize, depths.recv as usize);
         let mut queue_pair = Self {
-            // SAFETY: the id is live.
-            raw: unsafe { (*id.raw()).qp },
+            raw: raw.as_ptr(),
             token,
             depths,
             inline,
@@ -97,21 +68,61 @@ impl QueuePair {
             sends_in_use: 0,
             unsignalled: 0,
             signal_period,
-            sends: Vec::with_capacity(send),
-            send_buffers: Vec::with_capacity(send),
-            posted: vec![false; recv],
-            receives: Vec::with_capacity(recv),
-            receive_buffers: Vec::with_capacity(recv),
+            sends: Vec::with_capacity(depths.send as usize),
+            send_buffers: Vec::with_capacity(depths.send as usize),
+            posted: Vec::new(),
+            receives: Vec::new(),
+            receive_buffers: Vec::new(),
             pool: ManuallyDrop::new(pool),
             reservation: ManuallyDrop::new(reservation),
             id: id.clone(),
         };
-        (0..depths.recv).for_each(|slot| queue_pair.stage_slot(slot));
+        queue_pair.stage_every_receive();
+        if !iwarp {
+            // SAFETY: the queue pair is live.
+            unsafe { setup::advance(id, queue_pair.raw, IBV_QPS_INIT) }?;
+        }
         Ok(queue_pair)
     }
 
-    /// Its number and the peer's, which is 0 on iWARP.
-    pub fn numbers(&self) -> (u32, u32) {
+    fn stage_every_receive(&mut self) {
+        self.posted = vec![false; self.depths.recv as usize];
+        self.receives.clear();
+        self.receive_buffers.clear();
+        (0..self.depths.recv).for_each(|slot| self.stage_slot(slot));
+    }
+
+    /// Changes to another pool and receive depth, if given, and gives up the room for more. Nothing
+    /// may have been posted yet.
+    pub fn fix_depths(&mut self, deeper: Option<(Pool, u32)>) {
+        assert!(self.sends_in_use == 0 && self.receives.len() == self.depths.recv as usize);
+        if let Some((pool, recv)) = deeper {
+            (*self.pool, self.depths.recv) = (pool, recv);
+            self.stage_every_receive();
+        }
+        self.reservation.shrink(self.depths.send + self.depths.recv);
+    }
+
+    /// On InfiniBand and RoCE: makes it ready to receive and send, once the CM knows the peer's.
+    pub fn activate(&self) -> Result<()> {
+        // SAFETY: the queue pair is live.
+        unsafe {
+            // The first again, as the CM now has the connection's own P_Key and access rights.
+            for state in [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS] {
+                setup::advance(&self.id, self.raw, state)?;
+            }
+            setup::with_faults(&self.id, self.raw);
+        }
+        Ok(())
+    }
+
+    pub fn number(&self) -> u32 {
+        // SAFETY: the queue pair is live.
+        unsafe { (*self.raw).qp_num }
+    }
+
+    /// The number of the peer's, which is 0 on iWARP.
+    pub fn peer_number(&self) -> u32 {
         let (mut now, mut initial) = (ibv_qp_attr::default(), ibv_qp_init_attr::default());
         // SAFETY: the queue pair is live. A failure leaves the zero.
         unsafe {
@@ -121,20 +132,8 @@ impl QueuePair {
                 IBV_QP_DEST_QPN as _,
                 &mut initial,
             );
-            ((*self.raw).qp_num, now.dest_qp_num)
         }
-    }
-
-    /// Asks a peer that finds no receive buffer to try again soon. Only speed depends on it.
-    pub fn shorten_retry_delay(&self) {
-        let mut change = ibv_qp_attr {
-            qp_state: IBV_QPS_RTS,
-            min_rnr_timer: RECEIVER_NOT_READY_DELAY,
-            ..Default::default()
-        };
-        let mask = (IBV_QP_STATE | IBV_QP_MIN_RNR_TIMER) as c_int;
-        // SAFETY: the queue pair is live.
-        unsafe { self.id.lib().verbs.ibv_modify_qp(self.raw, &mut change, mask) };
+        now.dest_qp_num
     }
 
     #[inline]
