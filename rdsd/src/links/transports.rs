@@ -72,9 +72,11 @@ impl Transports {
         self.made.len()
     }
 
-    /// Undoes the making of transports that have not been polled yet.
+    /// Undoes the making of transports that have not been polled yet. An RDMA transport stays:
+    /// librdmacm keeps its devices open, and something has to close one that is removed.
     pub(super) fn truncate(&mut self, len: usize) {
-        self.made.truncate(len);
+        let added = self.made.split_off(len);
+        self.made.extend(added.into_iter().filter(|(kind, _)| kind.is_rdma()));
     }
 
     pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut dyn Transport> {
