@@ -178,7 +178,9 @@ impl Connection {
         let ours_wins = |ours: Link| {
             // Over TCP, the greeting on the link that lost can arrive after the winner is up.
             let racing = ours.dialled && (ours.role != Role::Primary || self.is_tcp_lane());
-            racing && self.key.is_lower() && now - ours.since < STALE_ATTEMPT
+            // Linux never yields, so if this end did not either, both attempts would fail.
+            let has_right_of_way = self.key.is_lower() && !self.is_kernel_over_rdma();
+            racing && has_right_of_way && now - ours.since < STALE_ATTEMPT
         };
         if self.stopped || current.is_some_and(ours_wins) {
             // Or the peer has lost that link already. Writing to it will tell.

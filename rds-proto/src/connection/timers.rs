@@ -4,11 +4,14 @@ use std::time::Duration;
 
 use strum::{EnumCount, EnumIter, IntoEnumIterator};
 
-use super::{Action, Connection};
+use super::{Action, Connection, Peer};
 use crate::Time;
 
 /// A timer that runs this late shows that the driver was not running.
 const FROZEN: Duration = Duration::from_millis(500);
+/// On RDMA, Linux dials as soon as it has torn a link down, and until then rejects every request.
+/// It has this long before each attempt from here.
+const KERNEL_HEAD_START: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, EnumCount, EnumIter)]
 pub(super) enum Timer {
@@ -99,6 +102,11 @@ impl Connection {
         self.random = self.random.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let mixed = (self.random ^ self.random >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-        (delay * (512 + (mixed >> 55) as u32) / 1024).max(least)
+        let head_start = self.is_kernel_over_rdma().then(|| KERNEL_HEAD_START.min(most));
+        (delay * (512 + (mixed >> 55) as u32) / 1024).max(least).max(head_start.unwrap_or_default())
+    }
+
+    pub(super) fn is_kernel_over_rdma(&self) -> bool {
+        self.transport.is_rdma() && self.durable.peer == Peer::Kernel
     }
 }
