@@ -299,3 +299,42 @@ fn port_state(interface: &str, snapshot: &Snapshot, needs_rdma: bool) -> BondedP
     };
     BondedPort { interface: interface.to_owned(), state, rdma: rdma.map(|port| port.name.clone()) }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc::{self, RecvTimeoutError};
+    use std::thread;
+
+    use super::*;
+
+    /// Otherwise the address could go first, and its connections would drop for some other reason.
+    #[test]
+    fn a_move_pauses_until_the_engine_has_dropped_the_connections() {
+        let network: IpNet = "10.0.0.1/24".parse().unwrap();
+        let port = |name: &str, addresses| config::Port { interface: name.into(), addresses };
+        let ports = vec![port("p0", vec![network]), port("p1", Vec::new())];
+        let mut group = Group::new(config::Group { name: "g".into(), ports }, Vec::new(), RETRY);
+        let down =
+            |name: &str| BondedPort { interface: name.into(), state: PortState::Down, rdma: None };
+        group.ports = vec![down("p0"), down("p1")];
+
+        let ((outbox, mut notices), (report, went_on)) =
+            (tokio::sync::mpsc::channel(8), mpsc::channel());
+        thread::spawn(move || {
+            let step = Move { to: 1, cause: Cause::Failover { from: 0 } };
+            group.report_move(0, step, &Outbox(outbox));
+            report.send(())
+        });
+        assert!(matches!(notices.blocking_recv(), Some(Notice::Device { .. })));
+        let Some(Notice::Leaving { address, failure, done }) = notices.blocking_recv() else {
+            panic!("the engine was not told");
+        };
+        assert_eq!((address, failure.reason), (network.addr(), DropReason::IbActiveBondFailover));
+        assert_eq!(
+            went_on.recv_timeout(Duration::from_millis(100)),
+            Err(RecvTimeoutError::Timeout)
+        );
+        drop(done);
+        assert_eq!(went_on.recv(), Ok(()));
+    }
+}

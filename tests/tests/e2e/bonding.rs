@@ -93,6 +93,36 @@ fn streams_survive_ten_flaps_with_one_failover_and_one_failback() {
     assert_eq!(drops(&daemon, staying, moving[0], "ib_loopback_conn_drop"), 2);
 }
 
+/// The pause is then only what the move and one handshake take.
+#[test]
+fn the_pause_of_a_move_waits_for_no_timer() {
+    let Some((host, other)) = hosts() else { return };
+    let moving = ["10.78.0.1", "10.78.0.3"].map(ip);
+    let peer = with_long_timeout(Daemon::builder().listen(other.address()), &other);
+    host.sh("ip addr add 10.78.0.1/24 dev p0; ip addr add 10.78.0.3/24 dev p0");
+    let daemon = with_long_timeout(bonding::daemon(&moving, &[]), &host);
+    let (here, there) = (daemon.socket(), peer.socket());
+    let streams = moving.map(|ip| Traffic::between((&here, ip), (&there, other.address())));
+    streams.iter().for_each(Traffic::flows);
+    let timers = ["max_delay", "min_delay", "timeout"].map(|key| format!("reconnect.{key}=1h"));
+    run(daemon.tool("rds-ctl").arg("set").args(timers));
+
+    host.sh(UNPLUG);
+    wait_on(&daemon, 2, "p1");
+    streams.iter().for_each(Traffic::flows);
+    host.sh(PLUG);
+    hold_down(&daemon, "100ms");
+    wait_on(&daemon, 2, "p0");
+    streams.iter().for_each(Traffic::flows);
+    streams.into_iter().for_each(|stream| _ = stream.finish());
+    for local in moving {
+        assert_eq!(
+            [FAILOVER, FAILBACK].map(|why| drops(&daemon, local, other.address(), why)),
+            [1; 2]
+        );
+    }
+}
+
 #[test]
 fn a_move_is_announced_waits_out_the_hold_down_and_spares_other_addresses() {
     let Some((host, other)) = hosts() else { return };
