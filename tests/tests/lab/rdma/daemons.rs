@@ -9,7 +9,9 @@ use rds_tests::lab::{Lab, v4};
 use rds_tests::{Signal, Traffic, run, sh, wait_until};
 
 use super::node::{Node, builder};
-use super::{Device, RXE, SIW, both_hosts, case, each_of, faults, operation, reasons, requests};
+use super::{
+    Device, RXE, SIW, adapters, both_hosts, case, each_of, faults, operation, reasons, requests,
+};
 
 #[test]
 fn on_roce() {
@@ -33,6 +35,7 @@ fn every_case(device: Device) {
     each_of(&[
         ("memlock", &|| operation::beyond_locked_memory(device)),
         ("allow", &|| operation::allowed_peers(device)),
+        ("adapters", &|| adapters::every_case(device)),
         ("reconnects", &|| faults::reconnects(device)),
         ("requests", &|| requests::keep_running(device)),
         ("pair", &|| one_pair(device)),

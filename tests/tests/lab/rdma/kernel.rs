@@ -3,43 +3,67 @@
 use std::net::IpAddr;
 
 use rds_proto::DropReason;
-use rds_proto::transport::{LinkId, LinkInfo, Transport};
-use rds_proto::wire::{HEADER_LEN, Header, PING_PORT, flag};
+use rds_proto::transport::LinkInfo;
 use rds_tests::audit::figure;
 use rds_tests::lab::{Job, Lab, Remote, v4, v6};
 use rds_tests::requests::{self, HostWithoutGrants};
-use rds_tests::transport_suite::Rig;
 use rds_tests::{Process, Signal, c_program, scale, sh, wait_for, wait_until};
-use rds_transport_ib::{IbTransport, Settings};
 
 use super::node::{Node, builder};
-use super::{RXE, case};
+use super::{RXE, adapters, case, kernel_lanes, kernel_wire};
 
-/// rdsd's second address is above both of the kernel's, and its first below.
-const HIGH: u8 = 9;
+/// rdsd's second address is above all of the kernel's, and its first below.
+const HIGH: u8 = 99;
+/// The kernel's address for the case with faults.
+const INTERRUPTED: u8 = 8;
+
+fn set_up(kernel: &Remote) {
+    let up = kernel.spawn(
+        "printf 'addr add 10.77.0.%s/24 dev eth0\\n' 4 5 6 7 8 15 25 | ip -batch -
+         rdma-up rxe; modprobe rds_rdma",
+    );
+    sh(&format!("ip addr add {}/24 dev eth0", v4(HIGH)));
+    RXE.add();
+    up.wait().success();
+}
 
 #[test]
 fn talks_to_linux() {
     requests::program();
     Lab::new().drive(|_, kernel| {
-        let up = kernel.spawn(
-            "ip addr add 10.77.0.4/24 dev eth0; ip addr add 10.77.0.5/24 dev eth0
-             rdma-up rxe; modprobe rds_rdma",
-        );
-        sh(&format!("ip addr add {}/24 dev eth0", v4(HIGH)));
-        RXE.add();
-        up.wait().success();
-        case("the transport alone", || transport_alone(kernel));
+        set_up(kernel);
+        kernel_wire::transport_alone(kernel);
 
         let builder = builder(RXE, v4(1)).listen(v4(HIGH)).listen(v6(1));
         let mut node = Node::start(builder);
+        // This is first because Linux 6.12 takes a second for each link that a fault drops.
+        case("resets, stops, kills and a blackhole", || interrupted(&mut node, kernel));
         case("either address, either side connecting", || every_pairing(&node, kernel));
+        case("the largest messages", || largest(&node, kernel));
         case("IPv6", || both_ways(&node, kernel, (v6(1), v6(2)), 4100, true, ""));
         case("a lane without lane 0", || lanes(&node, kernel));
         case("a slow reader", || slow_reader(&node, kernel));
         case("clients that overrun an echo server", || overrun(&mut node, kernel));
-        case("resets, stops, kills and a blackhole", || interrupted(&mut node, kernel));
+        case("eight lanes that drop at once", || eight_lanes(&node, kernel));
     });
+}
+
+/// `LAB_KERNEL=7` runs all of the other test on that kernel.
+#[test]
+fn talks_to_linux_7() {
+    Lab::new().kernel("7").drive(|_, kernel| {
+        set_up(kernel);
+        case("a device that is revoked", || adapters::one_of_two_removed(v4(1)));
+        let node = Node::start(builder(RXE, v4(1)).listen(v4(HIGH)));
+        case("either address, either side connecting", || every_pairing(&node, kernel));
+        case("eight lanes that drop at once", || eight_lanes(&node, kernel));
+    });
+}
+
+fn eight_lanes(node: &Node, kernel: &Remote) {
+    for own in [1, HIGH] {
+        kernel_lanes::reconnect(node, kernel, v4(own), v4(7));
+    }
 }
 
 /// One `rds-audit` stream, with an end in each guest.
@@ -102,7 +126,8 @@ fn every_pairing(node: &Node, kernel: &Remote) {
     for (own, peer, rdsd_dials) in pairings {
         let it = connections.iter().find(|c| (c.local, c.remote) == (v4(own), v4(peer))).unwrap();
         let Some(LinkInfo::Rdma(link)) = &it.link else { panic!("{it:?}") };
-        assert_eq!((&*it.peer, link.fragment_size), ("kernel", 4096), "{it:?}");
+        let shape = (&*it.peer, &*link.version, link.fragment_size, link.recv_depth);
+        assert_eq!(shape, ("kernel", "4.1", 4096, 1024), "{it:?}");
         // Only the first link counts. The kernel allows its own links one retry, which busy guests
         // can use up, and after a drop both sides dial.
         let connected = format!("conn connected <::ffff:{},::ffff:{},0>", it.remote, it.local);
@@ -112,6 +137,9 @@ fn every_pairing(node: &Node, kernel: &Remote) {
             assert_eq!(it.attempt_at.is_some(), rdsd_dials, "{it:?}");
         }
     }
+}
+
+fn largest(node: &Node, kernel: &Remote) {
     kernel.sh("echo 4000000 >/proc/sys/net/core/wmem_max");
     let largest = [(4020, true), (4021, false)].map(|(port, rdsd_sends)| {
         let options = ["-b 4000000", "-m 1048576"];
@@ -145,7 +173,6 @@ fn overrun(node: &mut Node, kernel: &Remote) {
 }
 
 fn lanes(node: &Node, kernel: &Remote) {
-    kernel.sh("ip addr add 10.77.0.6/24 dev eth0");
     both_ways(node, kernel, (v4(1), v4(6)), 4200, false, "-q 3");
     both_ways(node, kernel, (v4(1), v4(6)), 4202, true, "-q 32");
     for tos in [3, 32] {
@@ -161,7 +188,7 @@ fn interrupted(node: &mut Node, kernel: &Remote) {
     while faults.peek().is_some() {
         let mut audits = [true, false].map(|rdsd_sends| {
             let (size, options) = ((ports.next().unwrap(), 500), ["", "-m 20000 -r 100"]);
-            Audit::start((node, kernel), (v4(1), v4(2)), rdsd_sends, size, options)
+            Audit::start((node, kernel), (v4(1), v4(INTERRUPTED)), rdsd_sends, size, options)
         });
         let mut running = || audits.iter_mut().all(|audit| audit.here.is_running());
         while super::faults::advances(&[node], 20, &mut running)
@@ -185,8 +212,7 @@ fn interrupted(node: &mut Node, kernel: &Remote) {
 fn blackhole(node: &Node) {
     let chain = "chain in { type filter hook input priority 0; udp dport 4791 drop; }";
     let down = || {
-        let lanes = node.report().connections;
-        let lane = lanes.iter().find(|lane| (lane.local, lane.remote) == (v4(1), v4(2))).unwrap();
+        let lane = node.lane(v4(INTERRUPTED), 0).unwrap();
         lane.last_drop.clone().filter(|drop| drop.down_ms.is_none())
     };
     sh(&format!("nft 'table inet hole {{ {chain}; }}'"));
@@ -195,60 +221,4 @@ fn blackhole(node: &Node) {
     assert!(["hb_timeout", "ib_send_comp_err"].contains(&&*drop.reason), "{drop:?}");
     node.set(&["heartbeat.interval=1s", "heartbeat.timeout=30s"]);
     sh("nft delete table inet hole");
-}
-
-/// Dials until the kernel accepts, and gives the link, its version and the rejects before it.
-fn connect(rig: &mut Rig<IbTransport>, peer: IpAddr) -> (LinkId, String, u32) {
-    for rejects in 0.. {
-        let link = rig.a.connect(peer).unwrap();
-        rig.run_until("an answer", |rig| {
-            rig.a.link(link).established || rig.a.link(link).failed.is_some()
-        });
-        match (rig.a.transport.info(link), rig.a.link(link).failed.clone()) {
-            (Some(LinkInfo::Rdma(info)), _) => return (link, info.version, rejects),
-            (_, failure) => assert_eq!(failure.unwrap().reason, DropReason::IbConsumerDefinedRej),
-        }
-        rig.a.close(link);
-        // The kernel dials too, and rejects for as long as it waits for an answer.
-        rig.settle();
-        for (request, _) in std::mem::take(&mut rig.a.incoming) {
-            rig.a.close(request);
-        }
-    }
-    unreachable!()
-}
-
-/// Sends pings in many fragments, and waits for their answers.
-fn ping(rig: &mut Rig<IbTransport>, link: LinkId, count: usize) {
-    for sequence in 1..=count as u64 {
-        let header = Header::new(7, PING_PORT, 10_000);
-        let header = Header { sequence: sequence.into(), flags: flag::ACK_REQUIRED, ..header };
-        rig.a.link(link).outgoing.extend([header.bytes(), &[0; 10_000]].concat());
-    }
-    rig.run_until("the answers", |rig| {
-        assert_eq!(rig.a.link(link).failed, None);
-        let (mut rest, mut answers) = (&rig.a.link(link).received[..], 0);
-        while let Some(header) = Header::peek(rest) {
-            answers += usize::from(header.destination == 7);
-            rest = rest.get(HEADER_LEN + header.check().unwrap()..).unwrap_or_default();
-        }
-        answers >= count
-    });
-}
-
-fn transport_alone(kernel: &Remote) {
-    let make = || IbTransport::new(RXE.kind, Settings::default()).unwrap();
-    let mut rig = Rig::new(make, v4(1), v4(HIGH));
-    // With this the kernel sends only on credit, and 300 answers need more than it starts with.
-    kernel.sh("echo 1 >/proc/sys/net/rds/ib/flow_control");
-    let (first, version, _) = connect(&mut rig, v4(5));
-    assert_eq!(version, "4.1");
-    ping(&mut rig, first, 300);
-    assert!(kernel.sh("dmesg").contains("version 4.1, flow control"));
-    kernel.sh("echo 0 >/proc/sys/net/rds/ib/flow_control");
-
-    // A second request is rejected just as a wrong version would be.
-    let (_, version, rejects) = connect(&mut rig, v4(5));
-    assert!(rejects > 0);
-    assert_eq!(version, if rejects % 2 == 1 { "3.1" } else { "4.1" });
 }

@@ -1,8 +1,11 @@
 //! RDMA on soft-RoCE and soft-iWARP.
 
+mod adapters;
 mod daemons;
 mod faults;
 mod kernel;
+mod kernel_lanes;
+mod kernel_wire;
 mod ledger;
 mod node;
 mod operation;

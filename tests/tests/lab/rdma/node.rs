@@ -1,5 +1,6 @@
 //! A daemon on RDMA, with a way to inject faults beneath its transport.
 
+use std::fmt::Display;
 use std::fs::File;
 use std::net::IpAddr;
 use std::ops::{Deref, DerefMut};
@@ -8,7 +9,7 @@ use rds_client::control::{ConnectionReport, ConnectionState, Report};
 use rds_proto::DropReason;
 use rds_proto::transport::{LinkInfo, RdmaInfo};
 use rds_tests::{Daemon, DaemonBuilder, shell, wait_for};
-use rds_transport_ib::{FAULTS_VARIABLE, Fault};
+use rds_transport_ib::FAULTS_VARIABLE;
 use tempfile::TempDir;
 
 use super::Device;
@@ -39,11 +40,12 @@ impl Node {
         Self { daemon: builder.env(FAULTS_VARIABLE, faults.path()).start(), faults: Some(faults) }
     }
 
-    pub fn inject(&self, fault: Fault) {
+    /// Takes a `Fault` or a `Quirk`.
+    pub fn inject(&self, fault: impl Display) {
         File::create(self.faults.as_ref().unwrap().path().join(fault.to_string())).unwrap();
     }
 
-    pub fn is_pending(&self, fault: Fault) -> bool {
+    pub fn is_pending(&self, fault: impl Display) -> bool {
         self.faults.as_ref().unwrap().path().join(fault.to_string()).exists()
     }
 

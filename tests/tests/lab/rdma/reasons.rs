@@ -60,7 +60,7 @@ const CASES: &[(Cause, DropReason, Option<DropReason>)] = &[
     (Other(request_before_base_lane), IbBaseConnDown, None),
     (Other(peer_stopped), HbTimeout, None),
     (Other(peer_gone), IbRejectedEvent, Some(IbRejectedEvent)),
-    (Dialling(Fault::SetTos), IbSetIbPathFail, None),
+    (Other(no_tos), IbSetIbPathFail, None),
     (Dialling(Fault::ResolveRoute), IbResolveRouteFail, None),
     (Dialling(Fault::RouteError), IbRouteErr, None),
     (Dialling(Fault::RouteHangs), ReconnectTimeout, None),
@@ -284,13 +284,21 @@ fn request_before_base_lane(scene: &mut Scene, reason: DropReason) {
     a.reset_lane(0);
 }
 
-/// The flush has to beat both the event and the peer's greeting, which can take several tries.
+/// Lane 0 sets none.
+fn no_tos(scene: &mut Scene, reason: DropReason) {
+    scene.a.expect(reason, || {
+        scene.a.inject(Fault::SetTos);
+        scene.a.reset_lane(1);
+    });
+}
+
+/// On a busy machine the flush can be reported before the event comes, so this may take more tries.
 fn early_flush(scene: &mut Scene, reason: DropReason) {
     wait_until(reason.name(), || {
-        scene.a.inject(Fault::EarlyFlush);
+        scene.b.inject(Fault::EarlyFlush);
         scene.a.reset_lane(0);
         scene.settle();
-        scene.a.drops(reason) > 0
+        scene.b.drops(reason) > 0
     });
 }
 

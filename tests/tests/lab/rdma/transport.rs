@@ -83,6 +83,8 @@ fn every_case(device: Device, other: Device) {
     // On RoCE, the blackhole in the test against Linux does this.
     if device == SIW {
         case("drops with work posted", || drops_with_work_posted(device));
+    } else {
+        case("a reject without data", || reject_without_data(device));
     }
     case("failure reports", || failure_reports(device));
     case("a silent peer", || a_silent_peer(device));
@@ -119,7 +121,7 @@ fn late_device(device: Device, other: Device) {
 
 fn ipv6_and_a_lane(device: Device) {
     let mut rig = Rig::new(|| transport(device), v6(1), v6(2));
-    let key = ConnKey { local: v6(1), remote: v6(2), tos: 32 };
+    let key = ConnKey { local: v6(1), remote: v6(2), tos: 43 };
     let a = rig.a.transport.connect(key).unwrap();
     rig.a.links.insert(a, Default::default());
     rig.run_until("a request", |rig| !rig.b.incoming.is_empty());
@@ -131,6 +133,7 @@ fn ipv6_and_a_lane(device: Device) {
     assert_eq!((a.device, &*a.version, a.credits), (device.name(), "4.1", true));
     if device == RXE {
         assert_eq!((a.local_qp, a.remote_qp), (b.remote_qp, b.local_qp));
+        assert_eq!([a.service_level, b.service_level], [43 & 0xf; 2]);
         assert_eq!((&*a.local_gid, &*a.remote_gid), ("fd77::1", "fd77::2"));
     }
 }
@@ -249,6 +252,24 @@ fn failure_reports(device: Device) {
     assert_eq!(closed.reason, DropReason::IbRejectedEvent, "{closed}");
     let cause = if device == RXE { "reject reason 8" } else { "Connection refused" };
     assert!(closed.detail.contains(cause), "{closed}");
+}
+
+/// The CM's reject for an address that nobody listens on is just like that of a kernel which speaks
+/// only version 3.1.
+fn reject_without_data(device: Device) {
+    let mut rig = rig(device);
+    rig.b.transport.unlisten(v4(2));
+    for version in ["4.1", "3.1", "4.1"] {
+        let link = rig.a.connect(v4(2)).unwrap();
+        rig.run_until("the reject", |rig| rig.a.link(link).failed.is_some());
+        let failure = rig.a.link(link).failed.clone().unwrap();
+        let wanted =
+            format!("version {version}, reject reason 28 (consumer defined), reject data: none");
+        assert!(failure.detail.ends_with(&wanted), "{failure}");
+    }
+    rig.b.transport.listen(v4(2)).unwrap();
+    let (a, b) = rig.establish();
+    assert_eq!([info(&rig.a, a).version, info(&rig.b, b).version], ["4.1"; 2]);
 }
 
 /// Neither dialling nor giving up may wait for a peer that is cut off or does not answer. If they
