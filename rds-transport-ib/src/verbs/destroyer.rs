@@ -50,7 +50,7 @@ pub(super) unsafe fn destroy(lib: Libraries, queue_pair: *mut ibv_qp, kept: impl
     let call = move || {
         let owned = owned;
         if Quirk::SlowDestroy.fires() {
-            while !Quirk::SlowDestroy.fires() {
+            while !Quirk::DestroyEnds.fires() {
                 thread::sleep(Duration::from_millis(10));
             }
         }

@@ -74,8 +74,10 @@ pub enum Fault {
 pub enum Quirk {
     /// A queue pair is granted a quarter of the inline size that it asks for.
     LessInline,
-    /// `ibv_destroy_qp` waits until this is injected a second time.
+    /// `ibv_destroy_qp` waits for [`Quirk::DestroyEnds`].
     SlowDestroy,
+    /// A call that [`Quirk::SlowDestroy`] holds up goes on.
+    DestroyEnds,
 }
 
 /// Removes the file that asks for a fault, and says whether there was one.

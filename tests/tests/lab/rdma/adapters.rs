@@ -78,7 +78,7 @@ fn slow_destroy(device: Device, a: &Node, b: &Node) {
     let baseline = Resources::steady(a.id());
     stall();
     assert_ne!(Resources::steady(a.id()).pinned, baseline.pinned, "the buffers went too soon");
-    a.inject(Quirk::SlowDestroy);
+    a.inject(Quirk::DestroyEnds);
     wait_until("the buffers to go", || Resources::of(a.id()) == baseline);
 
     // The device must stay open for the call, and be closed after it.
@@ -89,7 +89,7 @@ fn slow_destroy(device: Device, a: &Node, b: &Node) {
         let event = events.recv(Some(TIMEOUT)).unwrap().unwrap();
         matches!(event.kind, EventKind::Device { change, .. } if change == "removed")
     });
-    a.inject(Quirk::SlowDestroy);
+    a.inject(Quirk::DestroyEnds);
     removal.wait().success();
     device.add();
     deliver(a, b, 10);

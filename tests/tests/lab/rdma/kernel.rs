@@ -17,10 +17,11 @@ const HIGH: u8 = 99;
 /// The kernel's address for the case with faults.
 const INTERRUPTED: u8 = 8;
 
+/// By default the kernel allows the links that it dials one retry, which busy guests can use up.
 fn set_up(kernel: &Remote) {
     let up = kernel.spawn(
         "printf 'addr add 10.77.0.%s/24 dev eth0\\n' 4 5 6 7 8 15 25 | ip -batch -
-         rdma-up rxe; modprobe rds_rdma",
+         rdma-up rxe; modprobe rds_rdma rds_ib_retry_count=7",
     );
     sh(&format!("ip addr add {}/24 dev eth0", v4(HIGH)));
     RXE.add();
@@ -128,8 +129,7 @@ fn every_pairing(node: &Node, kernel: &Remote) {
         let Some(LinkInfo::Rdma(link)) = &it.link else { panic!("{it:?}") };
         let shape = (&*it.peer, &*link.version, link.fragment_size, link.recv_depth);
         assert_eq!(shape, ("kernel", "4.1", 4096, 1024), "{it:?}");
-        // Only the first link counts. The kernel allows its own links one retry, which busy guests
-        // can use up, and after a drop both sides dial.
+        // Only the first link counts: after a drop both sides dial.
         let connected = format!("conn connected <::ffff:{},::ffff:{},0>", it.remote, it.local);
         let first = log.lines().find(|line| line.contains(&connected)).expect(&log);
         assert!(first.contains(if rdsd_dials { "Passive" } else { "Active" }), "{first}");
