@@ -393,5 +393,8 @@ impl Transport for IbTransport {
 impl Drop for IbTransport {
     fn drop(&mut self) {
         std::mem::take(&mut self.links).into_values().for_each(|link| drop(link.close()));
+        self.abandoned.clear();
+        // No tick is left to do this.
+        destroyer::finish();
     }
 }

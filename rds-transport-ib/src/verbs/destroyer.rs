@@ -82,6 +82,11 @@ pub fn reap() {
     });
 }
 
+/// Waits for every call, and releases what was kept for it.
+pub fn finish() {
+    _ = SLOW.try_with(RefCell::take);
+}
+
 #[cfg(test)]
 mod tests {
     use std::sync::Barrier;
@@ -133,10 +138,14 @@ mod tests {
     }
 
     #[test]
-    fn a_thread_that_ends_waits_for_its_calls() {
+    fn finishing_waits_for_the_calls() {
         static BARRIER: Barrier = Barrier::new(2);
         let (report, started) = mpsc::channel();
-        let owner = thread::spawn(move || report.send(slow_call(&BARRIER)).unwrap());
+        let owner = thread::spawn(move || {
+            report.send(slow_call(&BARRIER)).unwrap();
+            finish();
+            assert!(SLOW.with_borrow(Vec::is_empty));
+        });
         let released = started.recv().unwrap();
         assert_eq!(released.recv_timeout(INLINE_TIMEOUT), Err(RecvTimeoutError::Timeout));
         BARRIER.wait();
