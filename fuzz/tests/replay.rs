@@ -1,4 +1,5 @@
-//! Each target, without libFuzzer: the inputs that once failed, and some from a seed.
+//! Each target, without libFuzzer: the inputs that once failed or reach something rare, and some
+//! from a seed.
 
 use std::fs;
 use std::path::Path;
@@ -44,7 +45,7 @@ fn control() {
 
 #[test]
 fn shm() {
-    replay("shm", rds_fuzz::shm, 0, &["cong_ports_marked", "sockets_cut_off"]);
+    replay("shm", rds_fuzz::shm, 1, &["cong_ports_marked", "sockets_cut_off"]);
 }
 
 #[test]
