@@ -8,7 +8,7 @@ use std::os::unix::net::UnixListener;
 use rds_client::control::EventKind;
 use rds_proto::DropReason::*;
 use rds_tests::lab::v4;
-use rds_tests::{Daemon, Process, TIMEOUT, Traffic, sh, shell, wait_for, wait_until};
+use rds_tests::{Daemon, Process, Signal, TIMEOUT, Traffic, sh, shell, wait_for, wait_until};
 use rds_transport_ib::Quirk;
 
 use super::node::{Node, builder, passive};
@@ -20,7 +20,7 @@ const IBACM_SOCKET: &str = "/run/ibacm.sock";
 pub fn every_case(device: Device) {
     if device == RXE {
         case("an ibacm that does not answer", silent_ibacm);
-        case("the removal of one device of two", || one_of_two_removed(v4(1)));
+        case("the removal of one device of two", || one_of_two_removed(false));
         case("a removal after a rejected change", removal_after_a_rejected_change);
     }
     let a = Node::with_faults(builder(device, v4(1)));
@@ -138,9 +138,9 @@ fn wait_for_held(process: u32, what: &str, wanted: impl Fn([usize; 2]) -> bool) 
 }
 
 /// Linux 7's soft-RoCE revokes a removed device's contexts as adapters do, and 6.12's waits for them.
-pub fn one_of_two_removed(staying: IpAddr) {
+pub fn one_of_two_removed(revokes: bool) {
     let [going, peer] = SecondDevice::ADDRESSES.map(IpAddr::from);
-    let mut node = Node::start(builder(RXE, staying).listen(going));
+    let mut node = Node::start(builder(RXE, v4(1)).listen(going));
     // It has opened all that it needs once it answers.
     node.report();
     let baseline = held(node.id());
@@ -150,7 +150,12 @@ pub fn one_of_two_removed(staying: IpAddr) {
     let other = Node::start(builder(RXE, peer));
     Traffic::between((&other.socket(), peer), (&node.socket(), going)).finish();
     assert!(held(node.id()) > baseline);
+    if revokes {
+        // Or it could release everything before the kernel has taken it away.
+        node.freeze();
+    }
     second.remove();
+    node.signal(Signal::SIGCONT);
     wait_for_held(node.id(), &format!("the baseline, {baseline:?}"), |now| now == baseline);
 }
 

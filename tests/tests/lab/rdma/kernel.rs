@@ -54,7 +54,7 @@ fn talks_to_linux() {
 fn talks_to_linux_7() {
     Lab::new().kernel("7").drive(|_, kernel| {
         set_up(kernel);
-        case("a device that is revoked", || adapters::one_of_two_removed(v4(1)));
+        case("a device that is revoked", || adapters::one_of_two_removed(true));
         let node = Node::start(builder(RXE, v4(1)).listen(v4(HIGH)));
         case("either address, either side connecting", || every_pairing(&node, kernel));
         case("eight lanes that drop at once", || eight_lanes(&node, kernel));

@@ -26,7 +26,7 @@ const COUNTERS: &str = "table ip wire {
         type filter hook output priority 0
         udp dport != 4791 return
         @th,64,8 0x11 @th,160,8 0x2a counter name short return
-        @th,64,8 0x11 @th,160,3 1 counter name long
+        @th,64,8 0x11 @th,160,8 0x20-0x3f counter name long
         @th,64,8 < 5 ip dscp 26 counter name default_class
         @th,64,8 < 5 ip dscp 8 counter name lane_class
     }
