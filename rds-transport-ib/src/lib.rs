@@ -17,5 +17,4 @@ mod verbs;
 
 pub use settings::{Settings, SettingsError};
 pub use transport::{IbTransport, OpenError};
-pub use verbs::allow_release_after_removal;
 pub use verbs::faults::{FAULTS_VARIABLE, Fault, Quirk};

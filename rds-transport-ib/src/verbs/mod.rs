@@ -37,19 +37,6 @@ impl Libraries {
     }
 }
 
-/// Lets libibverbs release the objects of a device that the kernel has taken away. Call it before
-/// the first transport is made.
-///
-/// Every call on such a device fails. By default libibverbs then keeps the object's memory and
-/// mappings, and the descriptor of its completion channel. Only its environment changes that.
-///
-/// # Safety
-/// The process has no other thread.
-pub unsafe fn allow_release_after_removal() {
-    // SAFETY: the caller's promise.
-    unsafe { std::env::set_var("RDMAV_ALLOW_DISASSOC_DESTROY", "1") };
-}
-
 /// A call that failed.
 #[derive(Debug, thiserror::Error)]
 #[error("{call}: {cause}")]
