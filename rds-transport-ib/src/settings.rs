@@ -6,7 +6,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::framing::buffer_len;
 use crate::verbs::device::Limits;
-use crate::verbs::queue_pair::Depths;
+use crate::verbs::memory::Depths;
 
 /// Fewer buffers would leave nothing beside the credits that are kept in reserve.
 const MIN_DEPTH: u32 = 8;

@@ -13,6 +13,13 @@ use rds_rdma_sys::verbs::{IBV_ACCESS_LOCAL_WRITE, ibv_mr};
 use super::device::Domain;
 use super::{Error, Result, check_pointer};
 
+/// A pool's first `recv` slots are for receiving, and the next `send` form a ring for sending.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Depths {
+    pub send: u32,
+    pub recv: u32,
+}
+
 /// Equal slots in one mapping, which outlives its registration while any is still being read.
 pub(super) struct Memory {
     base: NonNull<u8>,

@@ -11,15 +11,8 @@ use rds_rdma_sys::verbs::*;
 use super::cm::CmId;
 use super::completion::{Completion, Reservation, WorkId};
 use super::faults::Fault;
-use super::memory::{Pool, Received};
+use super::memory::{Depths, Pool, Received};
 use super::{Result, check, destroyer, setup};
-
-/// The pool's first `recv` slots are for receiving, and the next `send` form a ring for sending.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Depths {
-    pub send: u32,
-    pub recv: u32,
-}
 
 pub struct QueuePair {
     raw: *mut ibv_qp,

@@ -12,7 +12,7 @@ use super::cm::{CmId, READS, RETRIES};
 use super::completion::CompletionQueue;
 use super::device::Domain;
 use super::faults::{Fault, Quirk};
-use super::queue_pair::Depths;
+use super::memory::Depths;
 use super::{Result, check, check_pointer};
 
 /// No call tells how much a device takes inline, so these are asked for in turn.

@@ -96,7 +96,8 @@ keys! {
     rdma: Rdma {
         /// Send work requests on each queue pair.
         send_depth: u32 = 64, Live, count(8..=16384);
-        /// Receive work requests on each queue pair.
+        /// Receive work requests on each queue pair. A link to a kernel gets eight times as many, up
+        /// to 1024.
         recv_depth: u32 = 128, Live, count(8..=16384);
         /// The largest fragment offered to another rdsd. A Linux kernel always gets 4KiB.
         fragment_size: u32 = 16 << 10, Live, power_of_two(size(4 * KIB..=64 * KIB));
