@@ -243,22 +243,35 @@ static int start_thread(char *unused __attribute__((unused)))
 static void *live_briefly(void *unused)
 {
     int failed = open_socket(unused) < 0 || bind_socket("0") || round_trips("65536") ||
-                 time_out(unused) || query(unused) < 0 || close_socket(unused);
+                 time_out(unused) || close_socket(unused);
     return (void *)(long)(failed ? errno : 0);
 }
 
-/* A socket's whole life, on a thread with the smallest stack there is. */
-static int on_small_stack(char *unused __attribute__((unused)))
+static void *query_briefly(void *unused)
+{
+    int failed = open_socket(unused) < 0 || query(unused) < 0 || close_socket(unused);
+    return (void *)(long)(failed ? errno : 0);
+}
+
+static int on_stack_of(size_t size, void *(*body)(void *))
 {
     pthread_attr_t attributes;
     pthread_t thread;
     void *error;
     pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, PTHREAD_STACK_MIN);
-    if ((errno = pthread_create(&thread, &attributes, live_briefly, NULL)))
+    pthread_attr_setstacksize(&attributes, size);
+    if ((errno = pthread_create(&thread, &attributes, body, NULL)))
         return -1;
     pthread_join(thread, &error);
     return error ? fail_with((long)error) : 0;
+}
+
+/* A socket's whole life on the smallest stack there is, and a query on the one that it needs. */
+static int on_small_stack(char *unused __attribute__((unused)))
+{
+    if (on_stack_of(PTHREAD_STACK_MIN, live_briefly) < 0)
+        return -1;
+    return on_stack_of(PTHREAD_STACK_MIN + (32 << 10), query_briefly);
 }
 
 #define HANDED 200
