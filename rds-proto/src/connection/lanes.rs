@@ -46,6 +46,7 @@ impl Connection {
     /// Sets how many TCP paths this end wants. Another rdsd hears of that only in a greeting, so the
     /// base's link to it is replaced.
     pub fn set_wanted_paths(&mut self, count: u8, now: Time) {
+        let count = count.clamp(1, MAX_PATHS);
         let changed = std::mem::replace(&mut self.wanted_paths, count) != count;
         if !changed || self.transport != TransportKind::Tcp || self.is_branch() {
             return;
@@ -66,11 +67,6 @@ impl Connection {
             self.backoff = 0;
             self.dial(now);
         }
-    }
-
-    /// Asked of lane 0, about an incoming link's first frame: the other lane that it is for.
-    pub fn other_lane(&self, first_frame: &Header) -> Option<u8> {
-        self.other_branch(first_frame).map(|key| key.conn.tos).filter(|&lane| lane != 0)
     }
 
     /// Asked of the base, about an incoming link's first frame: the branch that it is for.

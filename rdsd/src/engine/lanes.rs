@@ -70,8 +70,9 @@ fn is_kernel_path(branch: &Connection, fanout: Fanout) -> bool {
 
 fn has_incoming_link(tables: &Tables, id: ConnId) -> bool {
     let protocol = tables.peers[id].protocol();
-    let rows = protocol.links().filter_map(|link| tables.links.find(protocol.transport(), link));
-    rows.into_iter().any(|row| tables.links[row].in_handshake)
+    let mut rows =
+        protocol.links().filter_map(|link| tables.links.find(protocol.transport(), link));
+    rows.any(|row| tables.links[row].in_handshake)
 }
 
 /// Whether it is a path to an rdsd, beyond those that new messages take.
