@@ -74,7 +74,7 @@ FUZZ_TARGETS := $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
 fuzz: $(FUZZ_TARGETS:%=fuzz-%)
 
 fuzz-%:
-	@$(CARGO) fuzz --version || { echo "Run: cargo install cargo-fuzz"; exit 1; }
+	@$(CARGO) fuzz --version || { echo "Run: cargo install --locked cargo-fuzz"; exit 1; }
 	mkdir -p fuzz/corpus/$*
 	$(CARGO) fuzz run --sanitizer none --dev --features targets $* fuzz/corpus/$* $(wildcard fuzz/inputs/$*) -- \
 	    -max_total_time=$(FUZZ_SECONDS) -max_len=2048 -len_control=0 -timeout=60

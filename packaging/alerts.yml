@@ -81,3 +81,17 @@ groups:
         annotations:
           summary: "Bonding on {{ $labels.instance }} cannot use {{ $labels.port }}"
           description: "`rdsd-info -b` shows where the addresses are. Check the cable and switch port."
+
+      - alert: RdsdCertificateExpiring
+        expr: (rdsd_tls_expiry_timestamp_seconds - time()) > 0 < 14 * 86400
+        labels: { severity: warning }
+        annotations:
+          summary: "tls.{{ $labels.file }} on {{ $labels.instance }} expires in {{ $value | humanizeDuration }}"
+          description: "Replace the file, then run `rds-ctl reload`."
+
+      - alert: RdsdCertificateExpired
+        expr: rdsd_tls_expiry_timestamp_seconds <= time()
+        labels: { severity: critical }
+        annotations:
+          summary: "tls.{{ $labels.file }} on {{ $labels.instance }} has expired"
+          description: "Replace the file, then run `rds-ctl reload`."

@@ -9,6 +9,7 @@ use rds_ipc::shm::{ClientPage, QueuePage, signal};
 use rustix::net::{self, RecvFlags, SendFlags};
 
 use crate::client::Application;
+use crate::observer::payload;
 use crate::rig::{LOCAL, PORTS, REMOTE, Rig};
 use crate::{damage, literal, size};
 
@@ -51,15 +52,11 @@ pub fn act(rig: &mut Rig, script: &mut Unstructured<'_>) -> Result<()> {
             let options = [&page.tos, &page.report_undelivered, &page.monitor_congestion];
             script.choose(&options)?.fetch_xor(1, Relaxed);
         }
-        5..=7 => {
-            for _ in 0..script.int_in_range(1..=16)? {
-                rig.applications[index].receive();
-            }
-        }
+        5..=7 => rig.receive(index, script.int_in_range(1..=16)?),
         _ => {
-            let (to, payload) = (destination(script)?, vec![0x5a; size(script)?]);
+            let (to, payload) = (destination(script)?, payload(size(script)?));
             for _ in 0..script.int_in_range(1..=8)? {
-                rig.applications[index].send(Some(to), &payload);
+                rig.applications[index].send(Some(to), payload);
             }
         }
     }
@@ -68,6 +65,7 @@ pub fn act(rig: &mut Rig, script: &mut Unstructured<'_>) -> Result<()> {
 
 pub fn misbehave(rig: &mut Rig, script: &mut Unstructured<'_>) -> Result<()> {
     let Ok(index) = script.choose_index(rig.applications.len()) else { return act(rig, script) };
+    rig.garble();
     let application = &mut rig.applications[index];
     application.rogue = true;
     let Application { descriptor, endpoint, file, .. } = application;

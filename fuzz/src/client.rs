@@ -10,6 +10,8 @@ use rdsd::engine::{Credentials, Engine, SocketNumber};
 
 pub struct Application {
     pub number: SocketNumber,
+    /// What it is bound to.
+    pub address: Option<SocketAddr>,
     pub descriptor: OwnedFd,
     pub endpoint: Endpoint,
     pub file: File,
@@ -21,10 +23,10 @@ impl Application {
     pub fn open(engine: &mut Engine, uid: u32, address: Option<SocketAddr>) -> Option<Self> {
         let opened = engine.open_socket(Credentials { uid, pid: 0 }).ok()?;
         let endpoint = Endpoint::from_new_files(&opened.files, None).expect("the files are new");
-        let _ = address.map(|address| engine.bind(opened.number, address, None));
+        let address = address.and_then(|address| engine.bind(opened.number, address, None).ok());
         let [file, ..] = opened.files;
         let (number, descriptor) = (opened.number, opened.descriptor);
-        Some(Self { number, descriptor, endpoint, file: file.into(), rogue: false })
+        Some(Self { number, address, descriptor, endpoint, file: file.into(), rogue: false })
     }
 
     pub fn send(&self, to: Option<SocketAddr>, payload: &[u8]) -> bool {

@@ -1,14 +1,14 @@
 //! Clients of the Unix socket, served by the daemon's own tasks.
 
 use std::io;
-use std::net::Shutdown;
+use std::net::{Shutdown, SocketAddr};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 use std::time::Duration;
 
 use arbitrary::{Result, Unstructured};
-use rds_ipc::control::{self, Event, Frame, MAX_REQUEST, Reply, Request};
+use rds_ipc::control::{self, Event, Frame, MAX_REQUEST, RefusalCode, Reply, Request};
 use rds_ipc::shm::LAYOUT;
 use rdsd::cli::Cli;
 use rdsd::config::{Config, KEYS};
@@ -18,16 +18,23 @@ use tokio::net::UnixListener;
 use tokio::task::{LocalSet, spawn_local, yield_now};
 
 use crate::application::destination;
+use crate::observer::payload;
 use crate::rig::{LOCAL, PORTS, Rig};
-use crate::{Counters, MAX_MOVES, literal, peer, size};
+use crate::{Counters, MAX_MOVES, literal, long_size, peer, size, stream};
 
 const MAX_CLIENTS: usize = 4;
+/// Enough turns for the longest frame to go to the daemon and come back.
+const LONG_TURNS: usize = 40;
 
 struct Client {
     stream: UnixStream,
     /// What it has written since the last whole frame, and likewise read.
     written: Vec<u8>,
     read: Vec<u8>,
+    /// What the socket has had no room for.
+    unsent: Vec<u8>,
+    /// The address that the daemon last said it has bound.
+    bound: Option<SocketAddr>,
 }
 
 /// Requests, datagrams, descriptors and garbage on several connections at once.
@@ -45,9 +52,15 @@ pub fn control(data: &[u8]) -> Counters {
             if script.is_empty() || act(&mut rig, &mut clients, &mut descriptors, script).is_err() {
                 break;
             }
-            serve(&rig).await;
+            // Sometimes the next move comes in the middle of a long frame.
+            for _ in 0..*script.choose(&[LONG_TURNS, LONG_TURNS, 1]).unwrap_or(&1) {
+                serve(&rig).await;
+                if !move_long_frames(&rig, &mut clients, &mut descriptors) {
+                    break;
+                }
+            }
         }
-        clients.iter_mut().for_each(|client| drop(client.read(&mut descriptors)));
+        clients.iter_mut().for_each(|client| drop(client.read(&rig, &mut descriptors)));
         drop((clients, descriptors));
         serve(&rig).await;
         rig.restore_limits();
@@ -55,7 +68,7 @@ pub fn control(data: &[u8]) -> Counters {
         last.write(&json(&Request::Get { key: None }), None);
         for _ in 0..1000 {
             serve(&rig).await;
-            if let Some(reply) = last.read(&mut Vec::new()) {
+            if let Some(reply) = last.read(&rig, &mut Vec::new()) {
                 return assert!(matches!(reply, Reply::Values { .. }), "{reply:?}");
             }
         }
@@ -73,6 +86,25 @@ async fn serve(rig: &Rig) {
     }
 }
 
+/// Whether some client is in the middle of a frame that is too long for its socket, and got on.
+fn move_long_frames(rig: &Rig, clients: &mut [Client], descriptors: &mut Vec<OwnedFd>) -> bool {
+    let mut moved = false;
+    for (index, client) in clients.iter_mut().enumerate() {
+        let before = (client.unsent.len(), client.read.len());
+        client.flush(None);
+        if reads(index) {
+            client.read(rig, descriptors);
+        }
+        moved |= before != (client.unsent.len(), client.read.len());
+    }
+    moved
+}
+
+/// Some clients never read.
+fn reads(index: usize) -> bool {
+    index != MAX_CLIENTS - 1
+}
+
 fn json(request: &Request) -> Vec<u8> {
     let mut bytes = Vec::new();
     Frame::encode_json(request, &mut bytes);
@@ -83,24 +115,31 @@ impl Client {
     fn new(rig: &Rig) -> Self {
         let stream = UnixStream::connect(rig.socket()).expect("the daemon listens");
         stream.set_nonblocking(true).expect("it is a socket");
-        Self { stream, written: Vec::new(), read: Vec::new() }
+        Self { stream, written: Vec::new(), read: Vec::new(), unsent: Vec::new(), bound: None }
     }
 
-    /// Writes as much as fits, unless that would make the daemon open a real port.
+    /// Writes as much as fits and keeps the rest for later, unless that would make the daemon open a real port.
     fn write(&mut self, bytes: &[u8], attached: Option<&OwnedFd>) {
         let all = [&self.written, bytes].concat();
         if frames(&all).any(|(frame, _)| opens_a_port(frame)) {
             return;
         }
-        let attached = attached.map(AsFd::as_fd);
-        let sent = control::send_with_descriptors(self.stream.as_fd(), bytes, attached.as_slice());
-        self.written.extend(&bytes[..sent.unwrap_or(0)]);
-        let whole: usize = frames(&self.written).map(|(_, size)| size).sum();
-        self.written.drain(..whole);
+        let whole: usize = frames(&all).map(|(_, size)| size).sum();
+        self.written = all[whole..].to_vec();
+        self.unsent.extend(bytes);
+        self.flush(attached);
+    }
+
+    fn flush(&mut self, attached: Option<&OwnedFd>) {
+        if !self.unsent.is_empty() {
+            let (socket, attached) = (self.stream.as_fd(), attached.map(AsFd::as_fd));
+            let sent = control::send_with_descriptors(socket, &self.unsent, attached.as_slice());
+            self.unsent.drain(..sent.unwrap_or(0));
+        }
     }
 
     /// Checks that all it is sent is well formed, and returns the last reply.
-    fn read(&mut self, descriptors: &mut Vec<OwnedFd>) -> Option<Reply> {
+    fn read(&mut self, rig: &Rig, descriptors: &mut Vec<OwnedFd>) -> Option<Reply> {
         let mut space = [0; 16 << 10];
         let mut receive = |into: &mut [u8]| -> io::Result<usize> {
             let mut attached = Vec::new();
@@ -111,11 +150,21 @@ impl Client {
         while let Ok(count @ 1..) = receive(&mut space) {
             self.read.extend(&space[..count]);
         }
-        let mut reply = None;
+        let (mut reply, observer) = (None, &mut rig.network.borrow_mut().observer);
         while let Some((frame, size)) = Frame::parse(&self.read, usize::MAX).expect("a bad frame") {
-            if let Frame::Json(body) = frame {
-                reply = serde_json::from_slice(body).ok();
-                assert!(reply.is_some() || serde_json::from_slice::<Event>(body).is_ok());
+            match frame {
+                Frame::Datagram { payload, .. } => observer.check("plain_client", payload),
+                Frame::Json(body) => {
+                    reply = serde_json::from_slice(body).ok();
+                    match &reply {
+                        Some(Reply::Bound { address }) => self.bound = Some(*address),
+                        Some(Reply::Refused(refusal)) if refusal.code == RefusalCode::TooLarge => {
+                            observer.note("client_sent_too_much");
+                        }
+                        Some(_) => {}
+                        None => assert!(serde_json::from_slice::<Event>(body).is_ok()),
+                    }
+                }
             }
             self.read.drain(..size);
         }
@@ -145,7 +194,7 @@ fn act(
     descriptors: &mut Vec<OwnedFd>,
     script: &mut Unstructured<'_>,
 ) -> Result<()> {
-    let choice = script.int_in_range(0..=19)?;
+    let choice = script.int_in_range(0..=29)?;
     if clients.is_empty() || (choice == 0 && clients.len() < MAX_CLIENTS) {
         clients.push(Client::new(rig));
     }
@@ -157,26 +206,48 @@ fn act(
         2 => drop(client.stream.shutdown(*script.choose(&[Shutdown::Read, Shutdown::Write])?)),
         3 | 4 => return peer::act(rig, script),
         5 => return rig.act(script),
-        6 => bytes.extend(literal(script)?),
+        6 => {
+            rig.garble();
+            bytes.extend(literal(script)?);
+        }
         7 => Frame::Json(literal(script)?).encode(&mut bytes),
         8..=11 => {
             let peer = match script.ratio(1, 8)? {
                 true => (script.arbitrary::<[u8; 16]>()?, script.arbitrary()?).into(),
                 false => destination(script)?,
             };
-            let payload = &vec![0x5a; size(script)?];
+            let payload = payload(size(script)?);
             Frame::Datagram { peer, wait: script.arbitrary()?, payload }.encode(&mut bytes);
         }
-        _ => bytes = json(&request(script)?),
+        12..=19 => bytes = json(&request(script)?),
+        20..=23 => return stream::act(rig, script),
+        _ => {
+            let payload = payload(rig.spend(long_size(script)?));
+            let peer = match client.bound {
+                Some(own) if script.arbitrary()? => own,
+                Some(_) => destination(script)?,
+                None => {
+                    let bind = (script.choose(&LOCAL)?.0, script.int_in_range(2..=9)?).into();
+                    let (send_buffer, report_undelivered) = (Some(2 << 20), false);
+                    let receive_buffer = *script.choose(&[None, send_buffer])?;
+                    let plain =
+                        Request::Plain { bind, send_buffer, receive_buffer, report_undelivered };
+                    (*client, bytes) = (Client::new(rig), json(&plain));
+                    bind
+                }
+            };
+            Frame::Datagram { peer, wait: script.arbitrary()?, payload }.encode(&mut bytes);
+        }
     }
     if !bytes.is_empty() {
         if script.ratio(1, 8)? {
-            *script.choose_iter(&mut bytes)? = script.arbitrary()?;
+            rig.garble();
+            let at = script.choose_index(bytes.len().min(256))?;
+            bytes[at] = script.arbitrary()?;
         }
         let (client, attached) = (&mut clients[index], script.arbitrary::<u8>()? % 4);
-        // Some clients never read.
-        if index != MAX_CLIENTS - 1 {
-            client.read(descriptors);
+        if reads(index) {
+            client.read(rig, descriptors);
         }
         let stranger = std::fs::File::open("/dev/null").ok().map(OwnedFd::from);
         let known = descriptors.iter().rev().chain(&stranger).nth(attached.into());

@@ -7,15 +7,28 @@ use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 use std::rc::Rc;
 
-use rds_proto::transport::{Event, Greeting, LinkId, LinkInfo, ListenError, Transport};
+use rds_proto::transport::{
+    Capabilities, Event, Greeting, LinkId, LinkInfo, ListenError, Transport,
+};
 use rds_proto::wire::{Extensions, HEADER_LEN, Header, PING_PORT};
 use rds_proto::{ConnKey, DropReason, Failure, Time, TransportKind};
 
+use crate::grants::Grants;
+use crate::observer::Observer;
+
 #[derive(Default)]
 pub struct Link {
+    key: Option<ConnKey>,
     pub established: bool,
     pub failure: Option<Failure>,
     pub incoming: VecDeque<u8>,
+    /// The last of those bytes that have yet to arrive.
+    pub late: usize,
+    /// Whether the script has sent anything, a greeting with grants, and a frame past the limit.
+    spoken: bool,
+    pub offers_grants: bool,
+    pub sent_too_much: bool,
+    pub grants: Grants,
     /// Bytes that the daemon may still write.
     pub room: usize,
     /// The most that one read gives.
@@ -30,19 +43,29 @@ pub struct Link {
     /// The part of a header that it has written, and the payload still to come.
     header: Vec<u8>,
     payload: usize,
+    /// The whole length of that payload, unless it is a map.
+    message_len: Option<usize>,
 }
 
 impl Link {
     /// Whatever happens, the daemon writes whole, valid frames.
-    fn take(&mut self, mut bytes: &[u8]) {
+    fn take(&mut self, mut bytes: &[u8], observer: &mut Observer) {
         while !bytes.is_empty() {
             let skipped = self.payload.min(bytes.len());
             let wanted = (HEADER_LEN - self.header.len()).min(bytes.len() - skipped);
+            if let Some(len) = self.message_len.filter(|_| skipped > 0) {
+                observer.check_part(&bytes[..skipped], len - self.payload, len);
+                if skipped == self.payload {
+                    observer.note_length("peer", len);
+                }
+            }
             self.payload -= skipped;
             self.header.extend(&bytes[skipped..][..wanted]);
             bytes = &bytes[skipped + wanted..];
             if let Some(&header) = Header::peek(&self.header) {
                 self.payload = header.check().expect("the daemon wrote a bad header");
+                self.message_len = Some(self.payload).filter(|_| !header.is_map());
+                self.grants.read(&header, observer);
                 self.received = self.received.max(header.sequence.get());
                 if header.destination == PING_PORT {
                     let identity = Extensions::parse(&header.extensions).rdsd;
@@ -62,19 +85,21 @@ pub struct Network {
     pub events: Vec<(TransportKind, Event)>,
     /// What answers on RDMA. With `None`, attempts on every transport hang.
     pub answer: Option<Greeting>,
+    pub observer: Observer,
     made: u64,
 }
 
 impl Network {
-    fn open(&mut self, kind: TransportKind) -> LinkId {
+    fn open(&mut self, kind: TransportKind, key: ConnKey) -> LinkId {
         self.made += 1;
-        let link = Link { room: usize::MAX, stride: usize::MAX, sent: 1, ..Link::default() };
+        let (key, room, stride) = (Some(key), usize::MAX, usize::MAX);
+        let link = Link { key, room, stride, sent: 1, ..Link::default() };
         self.links.insert(LinkId(self.made), (kind, link));
         LinkId(self.made)
     }
 
     pub fn knock(&mut self, kind: TransportKind, key: ConnKey) {
-        let link = self.open(kind);
+        let link = self.open(kind, key);
         self.events.push((kind, Event::Incoming { link, key }));
     }
 
@@ -85,16 +110,50 @@ impl Network {
         self.events.push((*kind, Event::Established { link: id, greeting }));
     }
 
+    pub fn link(&mut self, id: LinkId) -> &mut Link {
+        &mut self.links.get_mut(&id).expect("the link is open").1
+    }
+
+    /// The links that work, newest first.
+    fn working(&self) -> impl Iterator<Item = (LinkId, &Link)> {
+        let all = self.links.iter().rev().map(|(&id, (_, link))| (id, link));
+        all.filter(|(_, link)| link.established && link.failure.is_none())
+    }
+
+    /// A link on which the peer has yet to say what it is.
+    pub fn silent_link(&self, key: ConnKey) -> Option<LinkId> {
+        self.working().find(|(_, link)| link.key == Some(key) && !link.spoken).map(|(id, _)| id)
+    }
+
+    pub fn links_with_grants(&self) -> Vec<(LinkId, ConnKey)> {
+        let offering = self.working().filter(|(_, link)| link.offers_grants);
+        offering.filter_map(|(id, link)| Some((id, link.key?))).collect()
+    }
+
+    pub fn raise(&mut self, id: LinkId, event: Event) {
+        self.events.extend(self.links.get(&id).map(|(kind, _)| (*kind, event)));
+    }
+
+    /// Lets all but the last `late` bytes arrive.
+    pub fn delay(&mut self, id: LinkId, late: usize) {
+        let link = self.link(id);
+        link.late = late.min(link.incoming.len());
+        self.raise(id, Event::Readable(id));
+    }
+
+    /// The bytes arrive at once, behind any that were late.
     pub fn feed(&mut self, id: LinkId, bytes: &[u8]) {
         let usable = |(_, link): &&mut (_, Link)| link.established && link.failure.is_none();
         if let Some((kind, link)) = self.links.get_mut(&id).filter(usable) {
             link.incoming.extend(bytes);
+            (link.late, link.spoken) = (0, true);
             self.events.push((*kind, Event::Readable(id)));
         }
     }
 
     pub fn fail(&mut self, id: LinkId) {
         let Some((kind, link)) = self.links.get_mut(&id) else { return };
+        link.incoming.truncate(link.incoming.len() - std::mem::take(&mut link.late));
         let reason = if kind.is_rdma() {
             DropReason::IbDisconnectedEvent
         } else {
@@ -111,15 +170,21 @@ impl Network {
 pub struct Scripted(pub TransportKind, pub Rc<RefCell<Network>>);
 
 impl Transport for Scripted {
+    fn capabilities(&self) -> Capabilities {
+        let mut capabilities = Capabilities::default();
+        capabilities.zero_copy = !self.0.is_rdma();
+        capabilities
+    }
+
     fn listen(&mut self, _: IpAddr) -> Result<(), ListenError> {
         Ok(())
     }
 
     fn unlisten(&mut self, _: IpAddr) {}
 
-    fn connect(&mut self, _: ConnKey) -> Result<LinkId, Failure> {
+    fn connect(&mut self, key: ConnKey) -> Result<LinkId, Failure> {
         let mut network = self.1.borrow_mut();
-        let link = network.open(self.0);
+        let link = network.open(self.0, key);
         network.establish(link);
         Ok(link)
     }
@@ -130,27 +195,30 @@ impl Transport for Scripted {
     }
 
     fn write(&mut self, id: LinkId, slices: &[IoSlice<'_>]) -> Result<usize, Failure> {
-        let mut network = self.1.borrow_mut();
-        let Some((_, link)) = network.links.get_mut(&id) else { return Ok(0) };
+        let Network { links, observer, .. } = &mut *self.1.borrow_mut();
+        let Some((_, link)) = links.get_mut(&id) else { return Ok(0) };
         link.failure.clone().map_or(Ok(()), Err)?;
         let before = link.room;
         for slice in slices {
             let taken = &slice[..slice.len().min(link.room)];
             link.room -= taken.len();
-            link.take(taken);
+            link.take(taken, observer);
         }
         Ok(before - link.room)
     }
 
     fn read(&mut self, id: LinkId, into: &mut [u8]) -> Result<usize, Failure> {
-        let Network { links, events, .. } = &mut *self.1.borrow_mut();
+        let Network { links, events, observer, .. } = &mut *self.1.borrow_mut();
         let Some((_, link)) = links.get_mut(&id) else { return Ok(0) };
         link.failure.clone().filter(|_| link.incoming.is_empty()).map_or(Ok(()), Err)?;
+        let arrived = link.incoming.len() - link.late;
         // A long message in tiny pieces would only take time.
-        let most = into.len().min(link.stride.max(link.incoming.len() / 4));
+        let most = into.len().min(arrived).min(link.stride.max(arrived / 4));
         let count = link.incoming.read(&mut into[..most]).expect("memory can be read");
-        if !link.incoming.is_empty() || link.failure.is_some() {
+        if count < arrived || link.failure.is_some() {
             events.push((self.0, Event::Readable(id)));
+        } else if count > 0 && link.late > 0 {
+            observer.note("read_ended_inside_a_long_frame");
         }
         Ok(count)
     }
@@ -160,7 +228,13 @@ impl Transport for Scripted {
     }
 
     fn close(&mut self, link: LinkId) {
-        self.1.borrow_mut().links.remove(&link);
+        let Network { links, observer, .. } = &mut *self.1.borrow_mut();
+        if let Some((_, link)) = links.remove(&link)
+            && link.sent_too_much
+            && link.incoming.is_empty()
+        {
+            observer.note("closed_after_a_frame_past_the_limit");
+        }
     }
 
     fn info(&self, _: LinkId) -> Option<LinkInfo> {

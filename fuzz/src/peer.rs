@@ -6,6 +6,7 @@ use rds_proto::transport::{Event, Greeting};
 use rds_proto::wire::{Extensions, Header, Identity, MAP_LEN, PING_PORT, PROBE_PORT, flag};
 
 use crate::network::{Link, Network};
+use crate::observer::payload;
 use crate::rig::{LOCAL, PORTS, REMOTE, Rig};
 use crate::{literal, size};
 
@@ -36,7 +37,10 @@ fn act_on(network: &mut Network, script: &mut Unstructured<'_>) -> Result<()> {
             let pong = Header::new(PING_PORT, link.ping, 0);
             Header { sequence: link.sent.into(), ..pong }.bytes().to_vec()
         }
-        6 => literal(script)?.to_vec(),
+        6 => {
+            network.observer.garbled = true;
+            literal(script)?.to_vec()
+        }
         7 => {
             network.fail(id);
             return Ok(());
@@ -104,8 +108,8 @@ fn message(link: &mut Link, script: &mut Unstructured<'_>) -> Result<Header> {
 }
 
 fn frame(header: Header, script: &mut Unstructured<'_>) -> Result<Vec<u8>> {
-    let mut payload = vec![0; header.check().unwrap_or(0)];
-    if payload.len() == MAP_LEN {
+    let mut payload = payload(header.check().unwrap_or(0)).to_vec();
+    if header.is_map() && payload.len() == MAP_LEN {
         // A map's bits for the ports in use, and perhaps for all the others.
         payload.fill(if script.ratio(1, 16)? { 0xff } else { 0 });
         payload[0] = script.arbitrary()?;

@@ -20,6 +20,7 @@ use tempfile::TempDir;
 use crate::Counters;
 use crate::client::Application;
 use crate::network::{Network, Scripted};
+use crate::observer::Observer;
 
 const fn host(number: u8) -> IpAddr {
     IpAddr::V4(Ipv4Addr::new(192, 0, 2, number))
@@ -34,7 +35,9 @@ pub const PORTS: [u16; 6] = [2, 3, 2, 4, 0, 1];
 /// The bystanders have an address to themselves, so they share no connection with the others.
 const APART: IpAddr = host(99);
 /// Far more turns than any backlog of a script needs.
-const MAX_TURNS: usize = 5000;
+pub const MAX_TURNS: usize = 5000;
+/// The bytes of long messages in one script, so that every input is quick.
+const LONG_BYTES: usize = 12 << 20;
 
 pub struct Rig {
     pub applications: Vec<Application>,
@@ -45,6 +48,7 @@ pub struct Rig {
     /// The sockets of applications whose files may have been damaged by others.
     orphans: Vec<OwnedFd>,
     counters: Counters,
+    long_bytes_left: usize,
     folder: TempDir,
 }
 
@@ -59,21 +63,26 @@ fn config() -> Config {
     config
 }
 
+pub fn scratch_folder() -> TempDir {
+    let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir());
+    folder.expect("there is room for a folder")
+}
+
 fn socket_in(folder: &TempDir) -> PathBuf {
     folder.path().join("s")
 }
 
 impl Rig {
     pub fn new() -> Self {
-        let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir());
-        let mut rig = Self::start(folder.expect("there is room for a folder"));
+        let mut rig = Self::start(scratch_folder(), Observer::default());
         rig.add_bystanders();
         rig
     }
 
-    fn start(folder: TempDir) -> Self {
+    fn start(folder: TempDir, observer: Observer) -> Self {
         let (network, hub) = (Rc::<RefCell<Network>>::default(), Hub::default());
         network.borrow_mut().answer = Some(Greeting::Rdsd);
+        network.borrow_mut().observer = observer;
         let scripted =
             |kind| (kind, Box::new(Scripted(kind, network.clone())) as Box<dyn Transport>);
         let state = Folder::take(&socket_in(&folder)).expect("the folder is free");
@@ -87,6 +96,7 @@ impl Rig {
             bystanders: Vec::new(),
             orphans: Vec::new(),
             counters: Counters::new(),
+            long_bytes_left: LONG_BYTES,
             folder,
         }
     }
@@ -103,18 +113,41 @@ impl Rig {
         socket_in(&self.folder)
     }
 
+    /// The length for a long message: `len`, or a short one once the script has had its share.
+    pub fn spend(&mut self, len: usize) -> usize {
+        let len = if len <= self.long_bytes_left { len } else { len % 1024 };
+        self.long_bytes_left = self.long_bytes_left.saturating_sub(len);
+        len
+    }
+
+    /// Ends the checking of payloads, as the script is about to make up bytes of its own.
+    pub fn garble(&self) {
+        self.network.borrow_mut().observer.garbled = true;
+    }
+
+    /// An application reads, and checks, up to `most` messages.
+    pub fn receive(&self, index: usize, most: usize) {
+        let application = &self.applications[index];
+        let next = || if application.rogue { None } else { application.receive() };
+        for (_, payload) in std::iter::from_fn(next).take(most) {
+            self.network.borrow_mut().observer.check("application", &payload);
+        }
+    }
+
     /// Kills the daemon, calls `meanwhile` with its state folder, and starts another.
     fn restart(mut self, meanwhile: impl FnOnce(&Path)) -> Self {
         self.count();
+        let observer = std::mem::take(&mut self.network.borrow_mut().observer);
         let Self { applications, engine, bystanders, orphans, counters, folder, .. } = self;
         drop(engine);
         meanwhile(&rds_ipc::path::state_folder(&socket_in(&folder)));
-        Self { applications, bystanders, orphans, counters, ..Self::start(folder) }
+        Self { applications, bystanders, orphans, counters, ..Self::start(folder, observer) }
     }
 
     /// The same, where `damage` makes the applications' mappings unsafe to use.
     pub fn replace(mut self, damage: impl FnOnce(&Path)) -> Self {
         self.check_bystanders();
+        self.garble();
         let all = self.applications.drain(..).chain(self.bystanders.drain(..));
         self.orphans = all.map(Application::into_descriptor).collect();
         let mut rig = self.restart(damage);
@@ -194,11 +227,13 @@ impl Rig {
     pub fn finish(mut self) -> Counters {
         self.orphans.clear();
         self.sweep_and_check();
+        (0..self.applications.len()).for_each(|index| self.receive(index, 16));
         let mut rig = self.restart(|_| ());
         let set_aside = rig.engine.with(|engine| engine.report(false)).counters["state_set_aside"];
         assert_eq!(set_aside, 0, "a daemon wrote what the next cannot read");
         rig.sweep_and_check();
         rig.count();
+        rig.counters.append(&mut rig.network.borrow_mut().observer.seen);
         rig.counters
     }
 

@@ -52,3 +52,8 @@ fn shm() {
 fn recovery() {
     replay("recovery", rds_fuzz::recovery, 3, &["sockets_cut_off", "state_set_aside"]);
 }
+
+#[test]
+fn tls() {
+    replay("tls", rds_fuzz::tls, 0, &["conn_up", "reconfigured", "send_retransmitted"]);
+}

@@ -34,7 +34,7 @@ pub use rds_ipc::{
     Completion, Notice, OptionError, Outcome, PeerChange, RecvError, SendError, UndeliveredCause,
 };
 pub use rds_proto::wire::MAX_PAYLOAD as MAX_MESSAGE;
-pub use rds_proto::{DropReason, ReasonGroup, TransportKind};
+pub use rds_proto::{DropReason, Reason, ReasonGroup, TransportKind};
 pub use socket::RdsSocket;
 
 #[cfg(doctest)]

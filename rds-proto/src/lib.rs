@@ -20,5 +20,5 @@ pub mod transport;
 pub mod wire;
 
 pub use key::{ConnKey, PathKey, TransportKind};
-pub use reason::{DropReason, Failure, ReasonGroup};
+pub use reason::{DropReason, Failure, Reason, ReasonGroup};
 pub use time::Time;

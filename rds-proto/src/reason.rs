@@ -1,4 +1,8 @@
 //! Why a connection dropped.
+//!
+//! [`Reason`] lists every cause. [`DropReason`] has those of the first release, and cannot grow, as
+//! programs may match it exhaustively. In a [`Failure`], a later reason is the nearest of those,
+//! with its own name at the start of the detail.
 
 use std::fmt;
 
@@ -26,9 +30,12 @@ pub enum ReasonGroup {
 }
 
 macro_rules! reasons {
-    ($($code:literal $name:ident $group:ident $text:literal $advice:literal)*) => {
-        /// The cause of a drop. Codes 0 to 56 and their names are those of Oracle's kernel.
-        /// New reasons are only ever appended.
+    (
+        $($code:literal $name:ident $group:ident $text:literal $advice:literal)*
+        [$($new_code:literal $new:ident $nearest:ident $new_text:literal $new_advice:literal)*]
+    ) => {
+        /// The cause of a drop, as the first release knew them. Codes 0 to 56 and their names are
+        /// those of Oracle's kernel. [`Reason`] has the later ones too.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
         #[derive(Display, EnumIter, EnumString, FromRepr, IntoStaticStr)]
         #[serde(rename_all = "snake_case")]
@@ -43,15 +50,42 @@ macro_rules! reasons {
             pub fn group(self) -> ReasonGroup {
                 match self { $(Self::$name => ReasonGroup::$group,)* }
             }
+        }
+
+        /// The cause of a drop, as reports and events name it. New reasons are only ever appended.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(Display, EnumIter, EnumString, FromRepr, IntoStaticStr)]
+        #[strum(serialize_all = "snake_case")]
+        #[repr(u8)]
+        #[non_exhaustive]
+        pub enum Reason {
+            $(#[doc = $text] $name = $code,)*
+            $(#[doc = $new_text] $new = $new_code,)*
+        }
+
+        impl Reason {
+            /// Itself if the first release had it, and otherwise the reason that it is treated like.
+            pub fn nearest(self) -> DropReason {
+                match self {
+                    $(Self::$name => DropReason::$name,)*
+                    $(Self::$new => DropReason::$nearest,)*
+                }
+            }
 
             /// A few words for a log line.
             pub fn text(self) -> &'static str {
-                match self { $(Self::$name => $text,)* }
+                match self { $(Self::$name => $text,)* $(Self::$new => $new_text,)* }
             }
 
             /// What to check.
             pub fn advice(self) -> &'static str {
-                match self { $(Self::$name => $advice,)* }
+                match self { $(Self::$name => $advice,)* $(Self::$new => $new_advice,)* }
+            }
+        }
+
+        impl From<DropReason> for Reason {
+            fn from(reason: DropReason) -> Self {
+                match reason { $(DropReason::$name => Self::$name,)* }
             }
         }
     };
@@ -186,9 +220,66 @@ reasons! {
         "A live change needed a new link. Nothing is wrong."
     63 LocalAddrLost Core "local address removed or moved"
         "Something other than rdsd removed or moved the local address. Check what manages the interface."
+    [
+        64 TlsExpired PeerRefused "certificate has expired"
+            "The detail says whose. Renew it and run rds-ctl reload on that host; if it is current, check both clocks."
+        65 TlsNotYetValid PeerRefused "certificate is not valid yet"
+            "The detail says whose. Check the clocks of both hosts, and of the one that made the certificate."
+        66 TlsUnknownIssuer PeerRefused "certificate is from an unknown CA"
+            "The refusing host needs that CA in tls.ca, and the other any intermediate CAs in tls.certificate."
+        67 TlsWrongAddress PeerRefused "certificate is for another address"
+            "A certificate needs an IP subjectAltName for each address that peers see its host at. Make one that has it."
+        68 TlsRevoked PeerRefused "certificate is revoked"
+            "It is in the refusing host's tls.crl. If its host belongs, give that a new key and certificate."
+        69 TlsPlainRefused PeerRefused "peer without TLS was refused"
+            "Give the peer a certificate, or add it to tls.plaintext_peers, as kernels and RDMA peers must be."
+        70 TlsRequired TcpBadFrame "peer requires TLS"
+            "This host has no certificate. Set up [tls] here, or add this host to the peer's tls.plaintext_peers."
+        71 TlsBadCertificate PeerRefused "certificate is missing or unusable"
+            "The detail on the refusing host says what is wrong with it. rds-ctl certs makes one that works."
+        72 TlsHandshake ConnConnectFail "TLS handshake failed"
+            "The other end stalled, or does not speak TLS 1.3. Check what connects to the port, and the path's MTU."
+        73 TlsBadRecord TcpBadFrame "TLS record was damaged"
+            "Bytes were changed on the way, and none of them was delivered. Check the path, and both hosts' memory."
+    ]
+}
+
+impl Reason {
+    /// Its number.
+    pub fn code(self) -> u8 {
+        self as u8
+    }
+
+    /// Its stable name, such as `tls_expired`.
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
+
+    /// The name of the part of the system that it comes from: a [`ReasonGroup`]'s, or `tls`.
+    pub fn group(self) -> &'static str {
+        if self.name().starts_with("tls_") { "tls" } else { self.nearest().group().into() }
+    }
+
+    /// Adds what else is known. [`Failure::cause`] gives both back.
+    pub fn with(self, detail: impl fmt::Display) -> Failure {
+        match self.nearest() {
+            same if Self::from(same) == self => same.with(detail),
+            nearest => nearest.with(format_args!("{self}: {detail}")),
+        }
+    }
 }
 
 impl DropReason {
+    /// A few words for a log line.
+    pub fn text(self) -> &'static str {
+        Reason::from(self).text()
+    }
+
+    /// What to check.
+    pub fn advice(self) -> &'static str {
+        Reason::from(self).advice()
+    }
+
     /// Its number.
     pub fn code(self) -> u8 {
         self as u8
@@ -227,4 +318,33 @@ pub struct Failure {
     pub reason: DropReason,
     /// Free text for a person.
     pub detail: String,
+}
+
+impl Failure {
+    /// The exact reason, and the detail that goes with it.
+    pub fn cause(&self) -> (Reason, &str) {
+        let own = Reason::from(self.reason);
+        let named =
+            self.detail.split_once(": ").and_then(|(name, rest)| Some((name.parse().ok()?, rest)));
+        let is_finer =
+            |&(reason, _): &(Reason, _)| reason != own && reason.nearest() == self.reason;
+        named.filter(is_finer).unwrap_or((own, &self.detail))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use strum::IntoEnumIterator;
+
+    use super::*;
+
+    #[test]
+    fn every_reason_comes_back_from_its_failure_with_the_detail_as_it_was() {
+        for reason in Reason::iter() {
+            for detail in ["", "plain", "hb_timeout: nested", &format!("{reason}: twice")] {
+                assert_eq!(reason.with(detail).cause(), (reason, detail));
+            }
+        }
+        assert_eq!(Reason::TlsExpired.with("x"), DropReason::PeerRefused.with("tls_expired: x"));
+    }
 }

@@ -1,4 +1,4 @@
-//! `rds-ctl`: commands for the running daemon.
+//! `rds-ctl`: commands for the running daemon, and for its certificates.
 
 use std::collections::BTreeMap;
 
@@ -6,9 +6,10 @@ use anyhow::{Result, ensure};
 use clap::{Parser, Subcommand};
 
 use crate::args::{self, Host, Locator};
+use crate::certs::{self, Certs};
 use crate::{output, text};
 
-/// Resets connections and changes the settings of a running rdsd
+/// Resets connections and changes the settings of a running rdsd, and makes its certificates
 #[derive(Debug, Parser)]
 #[command(name = "rds-ctl", version)]
 #[command(after_help = "reset, set and reload need root or the daemon's own user.")]
@@ -46,6 +47,8 @@ enum Action {
     },
     /// Read the configuration file again and apply it, all or none
     Reload,
+    /// Make a CA, hosts' certificates and revocation lists for TLS; needs no daemon
+    Certs(Certs),
 }
 
 fn assignment(text: &str) -> Result<String, &'static str> {
@@ -54,10 +57,10 @@ fn assignment(text: &str) -> Result<String, &'static str> {
 
 /// Runs the command.
 pub fn run(cli: Cli) -> Result<()> {
-    let mut daemon = cli.daemon.connect()?;
+    let connect = || cli.daemon.connect();
     match cli.action {
         Action::Reset { local, remote, tos } => {
-            let mut count = 0;
+            let (mut daemon, mut count) = (connect()?, 0);
             for from in local.addresses() {
                 for to in remote.addresses() {
                     count += daemon.reset(from, Some(to).filter(|to| !to.is_unspecified()), tos)?;
@@ -66,12 +69,13 @@ pub fn run(cli: Cli) -> Result<()> {
             ensure!(count > 0, "no connection from {local} to {remote}; rds-info -n lists them");
             output::line(&format!("reset {}", text::counted(count as usize, "connection")))
         }
-        Action::Get { key } => match daemon.get(key.as_deref())? {
+        Action::Get { key } => match connect()?.get(key.as_deref())? {
             one if one.len() == 1 => one.values().try_for_each(|value| output::line(value)),
             several => list(&several),
         },
-        Action::Set { assignments } => changes(&daemon.set(&assignments)?),
-        Action::Reload => changes(&daemon.reload()?),
+        Action::Set { assignments } => changes(&connect()?.set(&assignments)?),
+        Action::Reload => changes(&connect()?.reload()?),
+        Action::Certs(command) => certs::run(command),
     }
 }
 

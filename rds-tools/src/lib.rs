@@ -2,6 +2,7 @@
 
 mod args;
 pub mod bench;
+mod certs;
 pub mod ctl;
 pub mod info;
 mod interrupt;

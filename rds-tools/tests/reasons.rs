@@ -3,7 +3,7 @@
 use std::fmt::Write;
 use std::{env, fs};
 
-use rds_client::{DropReason, ReasonGroup};
+use rds_client::{DropReason, Reason};
 use strum::IntoEnumIterator;
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/drop-reasons.md");
@@ -26,32 +26,33 @@ fn the_kernels_reasons_keep_their_codes_names_and_texts() {
 
 #[test]
 fn codes_have_no_gaps_and_every_reason_has_advice() {
-    for (code, reason) in (0..).zip(DropReason::iter()) {
+    for (code, reason) in (0..).zip(Reason::iter()) {
         assert_eq!(reason.code(), code);
+        assert!(GROUPS.iter().any(|&(group, _)| group == reason.group()), "{reason}");
         assert!(reason.advice().ends_with('.'), "{reason}");
     }
 }
 
-fn title(group: ReasonGroup) -> &'static str {
-    match group {
-        ReasonGroup::Core => "Any transport",
-        ReasonGroup::IbConnect => "InfiniBand and RoCE: setting up",
-        ReasonGroup::IbEvent => "RDMA connection manager events",
-        ReasonGroup::IbData => "InfiniBand and RoCE: sending and receiving",
-        ReasonGroup::IbDevice => "Devices and bonding",
-        ReasonGroup::Iwarp => "iWARP",
-        ReasonGroup::Tcp => "TCP",
-    }
-}
+const GROUPS: [(&str, &str); 8] = [
+    ("core", "Any transport"),
+    ("ib_connect", "InfiniBand and RoCE: setting up"),
+    ("ib_event", "RDMA connection manager events"),
+    ("ib_data", "InfiniBand and RoCE: sending and receiving"),
+    ("ib_device", "Devices and bonding"),
+    ("iwarp", "iWARP"),
+    ("tcp", "TCP"),
+    ("tls", "TLS"),
+];
 
 fn tables() -> String {
     let mut page = String::new();
-    for group in ReasonGroup::iter() {
+    for (group, title) in GROUPS {
         let headings = "| Code | Name | Text | What to check |\n|---|---|---|---|";
-        writeln!(page, "\n## {}\n\n{headings}", title(group)).unwrap();
-        for reason in DropReason::iter().filter(|reason| reason.group() == group) {
+        writeln!(page, "\n## {title}\n\n{headings}").unwrap();
+        for reason in Reason::iter().filter(|reason| reason.group() == group) {
             let (code, text) = (reason.code(), reason.text());
-            let unreachable = reason.why_unreachable().map(|why| format!("**Unreachable.** {why}"));
+            let unreachable =
+                reason.nearest().why_unreachable().map(|why| format!("**Unreachable.** {why}"));
             let advice = unreachable.unwrap_or(reason.advice().into());
             writeln!(page, "| {code} | `{reason}` | {text} | {advice} |").unwrap();
         }

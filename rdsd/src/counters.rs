@@ -94,6 +94,8 @@ counters! {
     sockets_cut_off,
     /// Requests refused by a limit, or for want of descriptors or state space.
     limit_refusals,
+    /// Binds that `ports.rules` did not allow.
+    bind_denied,
     /// Files of an earlier daemon that could not be used.
     state_set_aside,
     /// Times that the daemon went to sleep.

@@ -11,6 +11,7 @@ use crate::cli::Cli;
 use crate::config::{Applies, Config, Error, ExtendedConfig, KEYS, Key};
 use crate::engine::Handle;
 use crate::events::Hub;
+use crate::logging::audit::{Action, Outcome, Record};
 use crate::metrics::http::{Port, Server};
 use crate::{logging, metrics, systemd};
 
@@ -27,6 +28,17 @@ pub struct Live {
 
 fn values<'a>(keys: impl IntoIterator<Item = &'a Key>, config: &ExtendedConfig) -> Values {
     keys.into_iter().map(|key| (key.name.to_owned(), key.text_in(config))).collect()
+}
+
+fn names_tls_file(assignment: &str) -> bool {
+    let key = assignment.split_once('=').and_then(|(name, _)| Key::find(name).ok());
+    key.is_some_and(|key| matches!(key.name, "tls.certificate" | "tls.key" | "tls.ca" | "tls.crl"))
+}
+
+/// What a `set` or a reload has changed, for the audit log.
+pub(crate) fn describe_changes(changed: &Values) -> String {
+    let each: Vec<_> = changed.iter().map(|(key, value)| format!("{key}={value}")).collect();
+    if each.is_empty() { "nothing changed".into() } else { each.join("; ") }
 }
 
 impl Live {
@@ -51,31 +63,42 @@ impl Live {
     }
 
     /// Applies every `KEY=VALUE` or none, and returns what changed. `by` is for the log.
+    /// Naming a TLS file has the files read again, even at the same path.
     pub fn set(&self, assignments: &[String], by: &str) -> Result<Values, Error> {
         let mut new = self.config();
         let parsed = assignments.iter().try_for_each(|assignment| new.assign(assignment));
-        self.change(parsed.and_then(|()| new.check()).map(|()| new), by)
+        let reread = assignments.iter().any(|assignment| names_tls_file(assignment));
+        self.change(parsed.and_then(|()| new.check()).map(|()| new), by, reread)
     }
 
-    /// Runs on what a restart would read, and returns what changed.
+    /// Runs on what a restart would read, and returns what changed. The key of a TLS file is among
+    /// that if the file's contents have.
     pub fn reload(&self, by: &str) -> Result<Values, Error> {
         let Some(path) = &self.cli.config else {
+            if self.config().added.tls.certificate.is_some() {
+                return self.change(Ok(self.config()), by, true);
+            }
             tracing::info!(by, "nothing to reload, as rdsd was started without --config");
             return Ok(Values::new());
         };
         // A pipe would block the daemon, or be empty and so reset every key.
         if path.metadata().is_ok_and(|found| !found.is_file()) {
             let problem = format!("{} is not a file, so it cannot be read again", path.display());
-            return self.change(Err(Error::new(problem)), by);
+            return self.change(Err(Error::new(problem)), by, true);
         }
-        self.change(self.cli.load_extended(), by)
+        self.change(self.cli.load_extended(), by, true)
     }
 
     /// A reload that systemd did not ask for, and so must be told of.
     pub fn hang_up(&self) {
         systemd::reloading();
-        // The outcome has been logged, and a signal has nobody to reply to.
-        let _ = self.reload("SIGHUP");
+        let (outcome, detail) = match self.reload("SIGHUP") {
+            Ok(changed) => (Outcome::Allowed, describe_changes(&changed)),
+            Err(error) => (Outcome::Failed, error.to_string()),
+        };
+        let (action, request) = (Action::Reload, "SIGHUP".into());
+        let record = Record { action, outcome, actor: None, request, detail };
+        self.engine.with(|engine| engine.audit(&record));
         systemd::ready(&self.status());
     }
 
@@ -84,8 +107,13 @@ impl Live {
         format!("serving {}", self.engine.with(|engine| engine.served()))
     }
 
-    fn change(&self, new: Result<ExtendedConfig, Error>, by: &str) -> Result<Values, Error> {
-        let changed = new.and_then(|new| self.apply(new)).inspect_err(|error| {
+    fn change(
+        &self,
+        new: Result<ExtendedConfig, Error>,
+        by: &str,
+        reread: bool,
+    ) -> Result<Values, Error> {
+        let changed = new.and_then(|new| self.apply(new, reread)).inspect_err(|error| {
             tracing::error!(by, "configuration unchanged: {error}");
         })?;
         for (key, value) in &changed {
@@ -98,7 +126,7 @@ impl Live {
         Ok(changed)
     }
 
-    fn apply(&self, new: ExtendedConfig) -> Result<Values, Error> {
+    fn apply(&self, new: ExtendedConfig, reread: bool) -> Result<Values, Error> {
         let old = self.config();
         let changed = old.differences(&new);
         if let Some(key) = changed.iter().find(|key| key.applies == Applies::Restart) {
@@ -107,13 +135,14 @@ impl Live {
         }
         let moved = new.metrics != old.metrics;
         let port = moved.then(|| bind_metrics(&new, Some(&old))).transpose()?;
-        self.engine.with(|engine| engine.reconfigure_extended(new.clone()))?;
+        let files = self.engine.with(|engine| engine.take_up(new.clone(), reread))?;
         // Nothing below can fail.
         if let Some(port) = port {
             self.serve_metrics(port);
         }
         logging::apply(&new.log);
-        Ok(values(changed, &new))
+        let files = files.into_iter().flat_map(|file| Key::find(&format!("tls.{file}")));
+        Ok(values(changed.into_iter().chain(files), &new))
     }
 
     fn serve_metrics(&self, port: Option<Port>) {
@@ -124,7 +153,7 @@ impl Live {
         let render = move || {
             metrics::render_detailed(
                 engine.with(|engine| engine.detailed_report(false)),
-                hub.totals(),
+                hub.failures(),
             )
         };
         self.metrics.replace(port.map(|port| port.serve(Rc::new(render))));

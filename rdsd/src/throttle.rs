@@ -18,12 +18,32 @@ impl Throttle {
 
     /// `None` if the line must be skipped. Otherwise how many were skipped before it, if any.
     pub(crate) fn admit(&mut self, now: Time) -> Option<Option<u64>> {
-        if self.clear_at - now >= Self::PERIOD * Self::BURST {
+        self.admit_with_burst(now, Self::BURST)
+    }
+
+    /// The same, with a burst of another length.
+    pub(crate) fn admit_with_burst(&mut self, now: Time, burst: u32) -> Option<Option<u64>> {
+        if !self.has_room(now, burst) {
             self.suppressed += 1;
             return None;
         }
         self.clear_at = self.clear_at.max(now) + Self::PERIOD;
         Some(Some(std::mem::take(&mut self.suppressed)).filter(|&count| count > 0))
+    }
+
+    /// Whether a line would be let through.
+    pub(crate) fn has_room(&self, now: Time, burst: u32) -> bool {
+        self.clear_at - now < Self::PERIOD * burst
+    }
+
+    /// How many lines were skipped since the last that was let through.
+    pub(crate) fn suppressed(&self) -> u64 {
+        self.suppressed
+    }
+
+    /// Whether it is as good as new.
+    pub(crate) fn is_idle(&self, now: Time) -> bool {
+        self.clear_at <= now && self.suppressed == 0
     }
 }
 

@@ -218,6 +218,81 @@ fn a_key_that_was_added_later_is_kept_or_refused_and_never_dropped() {
     }
 }
 
+const RULES: &str = r#"
+[[ports.rules]]
+ports = "7000-7009"
+users = ["root", 1001]
+groups = ["root"]
+
+[[ports.rules]]
+ports = 80
+users = []
+"#;
+
+fn load_rules(file: &str) -> Result<String, String> {
+    let saved = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&saved, file).unwrap();
+    let config = ExtendedConfig::read(saved.path()).map_err(|error| error.to_string())?;
+    Ok(config.get("ports.rules").unwrap())
+}
+
+#[test]
+fn port_rules_load_the_same_in_other_spellings_and_read_back() {
+    let printed = r#"[{ groups = [], ports = "80", users = [] }, { groups = ["root"], ports = "7000-7009", users = ["root", 1001] }]"#;
+    for (from, to) in [
+        ("\n", "\r\n"),
+        ("7000-7009", " 7000 - 7009 "),
+        ("7000-7009", "7000–7009"),
+        ("80", "'80'"),
+        ("80", "'80-80'"),
+        ("1001", "'1001'"),
+        (r#"["root", 1001]"#, "'root, 1001'"),
+        (r#"["root"]"#, "'root'"),
+        ("users = []", "Groups = []"),
+    ] {
+        assert!(RULES.contains(from));
+        assert_eq!(load_rules(&RULES.replace(from, to)).as_deref(), Ok(printed), "{to:?}");
+    }
+    assert_eq!(load_rules(&(reference::example() + RULES)).as_deref(), Ok(printed));
+    let mut config = ExtendedConfig::default();
+    config.set("ports.rules", printed).unwrap();
+    assert_eq!(load_rules(&reference::extended_file(&config)).as_deref(), Ok(printed));
+    config.set("ports.rules", "").unwrap();
+    assert_eq!(config, ExtendedConfig::default());
+}
+
+#[test]
+fn mistakes_in_port_rules_are_named() {
+    for (from, to, wanted) in [
+        ("7000-7009", "7009-7000", "the range 7009-7000 is reversed; write 7000-7009"),
+        ("7000-7009", "7000-70090", "70090 is no port; they go from 1 to 65535"),
+        ("7000-7009", "7000-", "expected one port or one range"),
+        ("7000-7009", "7000,7009", "expected one port or one range"),
+        (r#""7000-7009""#, "[7000, 7009]", "expected one port or one range"),
+        (r#""7000-7009""#, "7000-7009", "go in quotes"),
+        ("80", "0", "0 is no port"),
+        ("80", "7005", "the rules for 7000-7009 and 7005 overlap"),
+        ("80", "'1-7000'", "the rules for 1-7000 and 7000-7009 overlap"),
+        ("ports = 80", "", "a rule needs `ports`"),
+        ("ports = 80", "ports = 80\nPorts = 81", "is set twice"),
+        ("users = []", "", "a rule needs `users` or `groups`"),
+        ("users = []", "user = []", "unknown key `user`; use `ports`, `users` and `groups`"),
+        ("1001", "'no-such'", "there is no user `no-such`"),
+        (r#"["root"]"#, "['no-such']", "there is no group `no-such`"),
+        ("1001", "-1", "a user's number is from 0 to 4294967294"),
+        ("1001", "4294967295", "a user's number is from 0 to 4294967294"),
+        ("1001", "true", "expected a user's name or number"),
+        ("1001", r#""a\u0000b""#, "without control characters"),
+        ("ports.rules", "port.rules", "the nearest known key is `ports.rules`"),
+    ] {
+        assert!(RULES.contains(from));
+        let error = load_rules(&RULES.replace(from, to)).unwrap_err();
+        assert!(error.contains(wanted), "{to:?} gave: {error}");
+    }
+    let unquoted = ExtendedConfig::default().set("ports.rules", "[{ports=7-9, users=[root]}]");
+    assert!(unquoted.unwrap_err().to_string().contains("expected TOML, with its quotes"));
+}
+
 #[test]
 fn the_example_shows_the_defaults() {
     let example = reference::example();

@@ -39,21 +39,15 @@ pub fn daemon(p0: &[IpAddr], p1: &[IpAddr]) -> DaemonBuilder {
     p0.iter().chain(p1).fold(Daemon::builder().config(config), |builder, &ip| builder.listen(ip))
 }
 
-/// Starting a tool for each question would take too long in a guest.
-#[track_caller]
-fn control(daemon: &Daemon) -> rds_client::Daemon {
-    rds_client::Daemon::at(daemon.socket()).unwrap()
-}
-
 #[track_caller]
 fn report(daemon: &Daemon) -> Value {
-    serde_json::to_value(control(daemon).report().unwrap()).unwrap()
+    serde_json::to_value(daemon.control().report().unwrap()).unwrap()
 }
 
 /// Changes `bonding.hold_down`.
 #[track_caller]
 pub fn hold_down(daemon: &Daemon, time: &str) {
-    control(daemon).set(&[format!("bonding.hold_down={time}")]).unwrap();
+    daemon.control().set(&[format!("bonding.hold_down={time}")]).unwrap();
 }
 
 /// What the daemon says of the group, or null.

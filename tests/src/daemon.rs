@@ -288,6 +288,12 @@ impl Daemon {
         command
     }
 
+    /// A new connection to the control socket. In a lab guest it is far quicker than a tool.
+    #[track_caller]
+    pub fn control(&self) -> rds_client::Daemon {
+        rds_client::Daemon::at(self.socket()).unwrap()
+    }
+
     /// What `rds-info --json` says.
     #[track_caller]
     pub fn info(&self) -> Value {

@@ -5,6 +5,7 @@
 
 pub mod audit;
 pub mod bonding;
+pub mod certificates;
 mod daemon;
 pub mod lab;
 mod netns;

@@ -129,7 +129,7 @@ fn assert_answered(clients: Finished, shape: Shape, requests: u64) -> u64 {
 /// Asserts that a daemon has not paused a connection since it started.
 #[track_caller]
 pub fn assert_never_paused(daemon: &Daemon) {
-    let report = rds_client::Daemon::at(daemon.socket()).unwrap().report().unwrap();
+    let report = daemon.control().report().unwrap();
     assert_eq!(report.counters["recv_pauses"], 0, "{} paused a connection", daemon.address());
 }
 

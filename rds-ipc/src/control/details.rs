@@ -60,6 +60,47 @@ pub type DetailedConnection = Detailed<ConnectionReport, ConnectionDetails>;
 pub struct DaemonDetails {
     /// Something that needs an operator, such as a state folder that was deleted.
     pub problem: Option<String>,
+    /// This host's side of TLS, if that is on.
+    pub tls: Option<DaemonTls>,
+}
+
+/// The TLS files that a daemon has loaded.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct DaemonTls {
+    /// This host's certificate.
+    pub certificate: CertificateReport,
+    /// When `certificate`, `ca` and `crl` each have to be replaced by, in RFC 3339.
+    pub expires_at: BTreeMap<String, String>,
+}
+
+/// What protects a connection.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct ConnectionTls {
+    /// The protocol's version, such as `TLSv1.3`.
+    pub version: String,
+    /// The cipher suite, such as `TLS_AES_128_GCM_SHA256`.
+    pub cipher: String,
+    /// The peer's certificate.
+    pub peer: CertificateReport,
+}
+
+/// An X.509 certificate.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct CertificateReport {
+    /// Whose it is. It is not escaped.
+    pub subject: String,
+    /// Who signed it. It is not escaped.
+    pub issuer: String,
+    /// Its serial number, in hexadecimal.
+    pub serial: String,
+    /// When it expires, in RFC 3339.
+    pub expires_at: String,
 }
 
 /// More about a socket.
@@ -89,6 +130,8 @@ pub struct ConnectionDetails {
     /// Which of the TCP paths between its two addresses this is. Each path is reported as a
     /// connection of its own.
     pub path: u8,
+    /// What protects its link. `None` if that is plain, or it has none.
+    pub tls: Option<ConnectionTls>,
 }
 
 impl ConnectionDetails {

@@ -17,8 +17,8 @@ mod request;
 pub use bonding::{BondedAddress, BondedPort, GroupReport, PortState};
 pub use channel::{Channel, ControlError, receive_with_descriptors, send_with_descriptors};
 pub use details::{
-    ConnectionDetails, ConnectionPaths, DaemonDetails, Detailed, DetailedConnection,
-    DetailedDaemon, DetailedReport, DetailedSocket, SocketDetails,
+    CertificateReport, ConnectionDetails, ConnectionPaths, ConnectionTls, DaemonDetails, DaemonTls,
+    Detailed, DetailedConnection, DetailedDaemon, DetailedReport, DetailedSocket, SocketDetails,
 };
 pub use event::{Event, EventKind};
 pub use extended::ExtendedReply;

@@ -152,7 +152,7 @@ pub enum RefusalCode {
     AddressNotServed,
     /// The daemon may not or cannot reach the peer.
     Unreachable,
-    /// It needs root or the daemon's user.
+    /// It needs root or the daemon's user, or the port is reserved for others.
     NotPermitted,
     /// Nothing matches.
     NotFound,

@@ -12,6 +12,8 @@
 
 #![allow(unsafe_code)]
 
+use std::ops::Range;
+
 use rds_proto::TransportKind;
 
 use super::address::{SharedAddr, SharedIp};
@@ -21,6 +23,9 @@ use super::{Head, Page, Preamble, QueuePage, RingStarts, RobustMutex};
 
 /// How many addresses one socket can have unacknowledged messages for.
 pub const MAX_DESTINATIONS: usize = 4096;
+
+/// How many of its owner's groups fit in a socket's first page.
+const FIRST_GROUPS: usize = 25;
 
 /// What a message counts for against a send buffer. Empty ones take memory too.
 #[inline]
@@ -251,7 +256,10 @@ pub struct DaemonPage {
     /// The part of `released` that was given back ahead of its acknowledgement. A commit stores it
     /// before `released`.
     pub unconfirmed: AtomicU64,
-    spare: [AtomicU64; 27],
+    spare: [AtomicU64; 14],
+    /// How many groups `uid` had when it made the socket. Zero if that was not recorded.
+    group_count: AtomicU32,
+    first_groups: [AtomicU32; FIRST_GROUPS],
     /// The inode of the network namespace that the descriptor belongs to, or zero if unknown.
     pub namespace: AtomicU64,
     /// The answer to [`ClientPage::request`].
@@ -261,6 +269,8 @@ pub struct DaemonPage {
     pub released_by_slot: [AtomicU64; MAX_DESTINATIONS],
     /// Why the request was refused.
     pub explanation: Explanation,
+    /// The groups after `first_groups`. Few sockets have any, and only those have pages here.
+    more_groups: [AtomicU32; DaemonPage::MAX_GROUPS - FIRST_GROUPS],
 }
 
 impl DaemonPage {
@@ -272,6 +282,9 @@ impl DaemonPage {
     pub const COMPLETIONS: u64 = 4;
     /// In `features`: it answers [`ClientPage::request`].
     pub const MAILBOX: u64 = 1 << 8;
+
+    /// How many of its owner's groups a socket can record.
+    pub const MAX_GROUPS: usize = 4096;
 
     const TRANSPORTS: [TransportKind; 4] =
         [TransportKind::Tcp, TransportKind::Ib, TransportKind::Iwarp, TransportKind::Loop];
@@ -286,6 +299,32 @@ impl DaemonPage {
     pub fn set_transport(&self, kind: TransportKind) {
         let index = Self::TRANSPORTS.iter().position(|&known| known == kind);
         self.transport.store(index.map_or(0, |index| index as u64 + 1), Ordering::Relaxed);
+    }
+
+    /// The bytes of the file, beyond its first page, that so many groups are written to.
+    pub fn extra_room_for_groups(count: usize) -> Option<Range<usize>> {
+        let start = std::mem::offset_of!(Self, more_groups);
+        let more = count.min(Self::MAX_GROUPS).saturating_sub(FIRST_GROUPS);
+        (more > 0).then_some(start..start + more * size_of::<AtomicU32>())
+    }
+
+    /// Records the owner's groups, up to [`Self::MAX_GROUPS`].
+    pub fn set_groups(&self, groups: &[u32]) {
+        self.group_count.store(groups.len() as u32, Ordering::Relaxed);
+        for (word, &group) in self.first_groups.iter().chain(&self.more_groups).zip(groups) {
+            word.store(group, Ordering::Relaxed);
+        }
+    }
+
+    /// The groups that were recorded.
+    pub fn groups(&self) -> impl Iterator<Item = u32> {
+        let words = self.first_groups.iter().chain(&self.more_groups);
+        words.take(self.group_count()).map(|word| word.load(Ordering::Relaxed))
+    }
+
+    /// How many groups the owner had, which may be more than were recorded.
+    pub fn group_count(&self) -> usize {
+        self.group_count.load(Ordering::Relaxed) as usize
     }
 
     /// Unread payload, and the ring space that holds it.

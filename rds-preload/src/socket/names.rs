@@ -46,6 +46,8 @@ pub fn bind(socket: Socket<'_>, name: User<u8>, len: socklen_t) -> Result<()> {
             Ok(())
         }
         Err(Errno::ADDRNOTAVAIL) if chosen.is_some() => Err(Errno::NOPROTOOPT),
+        // The port is reserved. This is what Linux gives for a privileged port of TCP or UDP.
+        Err(Errno::PERM) => Err(Errno::ACCESS),
         // Linux forgets the chosen transport when it cannot have the port.
         Err(errno @ (Errno::ADDRINUSE | Errno::INVAL))
             if socket.endpoint.local_addr().is_none() =>

@@ -7,13 +7,28 @@
 use std::time::Duration;
 
 use super::{Action, Connection, HELLO_SEQUENCE, Link, Peer, Role};
-use crate::Time;
+use crate::transport::LinkId;
 use crate::wire::{Form, Header, Identity, Offer, PING_PORT, PROBE_PORT, flag};
+use crate::{Failure, Time};
 
 /// How long this end listens before it greets all the same.
 const LISTEN_FIRST: Duration = Duration::from_millis(500);
 
 impl Connection {
+    /// Whether greetings say that this end has TLS on.
+    pub fn set_offers_tls(&mut self, offers: bool) {
+        self.offers_tls = offers;
+    }
+
+    /// A plain link is given up, because its first bytes show that the peer has TLS on. It is
+    /// greeted first, so that the peer learns whether this end has.
+    pub fn handle_link_needs_tls(&mut self, id: LinkId, failure: Failure, now: Time) {
+        if let Some(index) = self.index(id).filter(|&index| self.links[index].greeted.is_none()) {
+            self.greet(index, Form::Hidden);
+        }
+        self.handle_link_failed(id, failure, now);
+    }
+
     /// A link is established, and waits for a first frame.
     pub(super) fn start_greeting(&mut self, index: usize, now: Time) {
         let in_doubt = match self.durable.peer {
@@ -64,7 +79,8 @@ impl Connection {
         });
         let (lane, path) = self.branch_in_greeting();
         let paths = if self.transport.is_rdma() { 0 } else { self.wanted_paths };
-        Offer { grants: true, lanes: true, reads_hidden: true, lane, path, paths }
+        let tls = self.offers_tls;
+        Offer { grants: true, lanes: true, reads_hidden: true, tls, lane, path, paths }
             .write(&mut hello, identity, form);
         self.links[index].greeted = Some(form);
         self.actions.push_back(Action::Greet(self.links[index].id, hello));

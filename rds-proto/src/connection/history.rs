@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use crate::{DropReason, Failure, Time};
+use crate::{DropReason, Failure, Reason, Time};
 
 /// One drop, or a sequence of attempts that failed alike.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,6 +24,7 @@ pub struct Entry {
 #[derive(Clone, Debug, Default)]
 pub struct History {
     counts: BTreeMap<DropReason, u64>,
+    exact_counts: BTreeMap<Reason, u64>,
     entries: VecDeque<Entry>,
     cause: Option<Entry>,
 }
@@ -35,13 +36,15 @@ impl History {
     /// Adds a failure. The first of an outage becomes its [`cause`](Self::cause).
     pub fn record(&mut self, failure: Failure, was_up: bool, now: Time) {
         *self.counts.entry(failure.reason).or_default() += 1;
+        let reason = failure.cause().0;
+        *self.exact_counts.entry(reason).or_default() += 1;
         let entry = Entry { failure, at: now, was_up, count: 1, down: None };
         if self.down_since().is_none() {
             self.cause = Some(entry.clone());
         }
         // Redialling for hours must not push out the drop that started it.
         let mut outage = self.entries.iter_mut().rev().take_while(|old| old.down.is_none());
-        let alike = outage.find(|old| !old.was_up && old.failure.reason == entry.failure.reason);
+        let alike = outage.find(|old| !old.was_up && old.failure.cause().0 == reason);
         match alike.filter(|_| !was_up) {
             Some(old) => (old.count, old.failure) = (old.count.saturating_add(1), entry.failure),
             None => {
@@ -81,6 +84,11 @@ impl History {
     }
 
     /// Drops and failed attempts, by reason.
+    pub fn exact_counts(&self) -> &BTreeMap<Reason, u64> {
+        &self.exact_counts
+    }
+
+    /// The same, by the [nearest](Reason::nearest) reason of the first release.
     pub fn counts(&self) -> &BTreeMap<DropReason, u64> {
         &self.counts
     }

@@ -164,6 +164,7 @@ impl Connection {
             // The peer may have lost a link that still looks fine here. Writing to it will tell.
             session.owe_ping = true;
         } else if is_dial_back_request {
+            self.was_asked_to_dial = true;
             let soonest = self.dialled_at.map(|last| last + self.settings.min_delay);
             match soonest.filter(|&soonest| soonest > now) {
                 Some(soonest) => self.timers.set_by(Timer::Redial, soonest),
@@ -415,7 +416,7 @@ impl Connection {
             idleness: Idleness::new(now),
             paused_link: PausedLink::default(),
         });
-        (self.wanted, self.dormant) = (true, false);
+        (self.wanted, self.dormant, self.was_asked_to_dial) = (true, false, false);
         self.flow.link_up();
         self.connected_at = Some(now);
         self.timers.stop(Timer::Redial);
@@ -452,8 +453,11 @@ impl Connection {
     }
 
     fn attempt_failed(&mut self, failure: Failure, now: Time) {
+        // The two ends have only found out whether to use TLS, and the peer still waits for a link.
+        let is_owed = std::mem::take(&mut self.was_asked_to_dial)
+            && failure.reason == DropReason::Reconfigured;
         self.report(failure, false, now);
-        if self.redials() && !self.stopped {
+        if (self.redials() || is_owed) && !self.stopped {
             // An attempt that hung for longer than the delay has waited long enough already.
             let delay = self.next_delay();
             let start = self.dialled_at.filter(|&start| now - start >= delay).unwrap_or(now);

@@ -267,6 +267,7 @@ pub struct Connection {
     path: u8,
     /// How many TCP paths this end wants.
     wanted_paths: u8,
+    offers_tls: bool,
     transport: TransportKind,
     settings: Settings,
     durable: Durable,
@@ -304,6 +305,8 @@ pub struct Connection {
     backoff: u32,
     attempts: u32,
     dialled_at: Option<Time>,
+    /// The peer has asked to be dialled back, and no attempt has ended since.
+    was_asked_to_dial: bool,
     connected_at: Option<Time>,
     round_trip: Option<Duration>,
     paths: Paths,
@@ -326,6 +329,7 @@ impl Connection {
             key,
             path: 0,
             wanted_paths: 1,
+            offers_tls: false,
             transport,
             settings,
             durable,
@@ -351,6 +355,7 @@ impl Connection {
             backoff: 0,
             attempts: 0,
             dialled_at: None,
+            was_asked_to_dial: false,
             connected_at: None,
             round_trip: None,
             paths: Paths::One,

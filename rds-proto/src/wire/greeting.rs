@@ -17,6 +17,7 @@ const HIDDEN_AT: usize = 6;
 const GRANTS: u8 = 1;
 const LANES: u8 = 2;
 const READS_HIDDEN: u8 = 4;
+const TLS: u8 = 8;
 
 /// The two ways to write a greeting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +47,8 @@ pub struct Offer {
     pub lanes: bool,
     /// It reads a greeting that is hidden from kernels.
     pub reads_hidden: bool,
+    /// It has TLS on. If both ends say so on a plain link, they make another.
+    pub tls: bool,
     /// The lane that this TCP link is for. Zero on RDMA, whose handshake has named it.
     pub lane: u8,
     /// The path that this TCP link is for.
@@ -101,6 +104,7 @@ impl Offer {
             grants: abilities & GRANTS != 0,
             lanes: abilities & LANES != 0,
             reads_hidden: abilities & READS_HIDDEN != 0,
+            tls: abilities & TLS != 0,
             lane: lane.unwrap_or(padded_lane),
             path: if paths > 0 { path } else { 0 },
             paths: paths.min(MAX_PATHS),
@@ -125,5 +129,6 @@ impl Offer {
         (u8::from(self.grants) * GRANTS)
             | (u8::from(self.lanes) * LANES)
             | (u8::from(self.reads_hidden) * READS_HIDDEN)
+            | (u8::from(self.tls) * TLS)
     }
 }

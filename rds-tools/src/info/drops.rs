@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use anyhow::Result;
-use rds_client::DropReason;
+use rds_client::Reason;
 use rds_client::control::{DetailedReport, DropRecord};
 use serde_json::json;
 use strum::IntoEnumIterator;
@@ -15,7 +15,7 @@ use crate::{output, text};
 
 /// What to check for the reason of this name.
 pub(crate) fn advice(reason: &str) -> &'static str {
-    reason.parse().map_or("This reason is newer than this command.", DropReason::advice)
+    reason.parse().map_or("This reason is newer than this command.", Reason::advice)
 }
 
 /// The reason with its detail. It is not escaped.
@@ -107,19 +107,19 @@ pub(super) fn summary(report: &DetailedReport) -> String {
 /// `--reasons`.
 pub(super) fn print_reasons(json: bool) -> Result<()> {
     if json {
-        let list = DropReason::iter().map(|reason| {
+        let list = Reason::iter().map(|reason| {
             json!({
                 "code": reason.code(),
                 "name": reason.name(),
-                "group": reason.group().to_string(),
+                "group": reason.group(),
                 "text": reason.text(),
                 "advice": reason.advice(),
             })
         });
         return output::json(&list.collect::<Vec<_>>());
     }
-    let entry = |r: DropReason| format!("{:3} {r}: {}\n    {}\n", r.code(), r.text(), r.advice());
-    output::print(&DropReason::iter().map(entry).collect::<String>())
+    let entry = |r: Reason| format!("{:3} {r}: {}\n    {}\n", r.code(), r.text(), r.advice());
+    output::print(&Reason::iter().map(entry).collect::<String>())
 }
 
 #[cfg(test)]
@@ -161,7 +161,7 @@ mod tests {
              user_reset  10.0.0.9        2  2030-01-02T03:04:02.000Z\n\n\
              Latest: 10.0.0.1 -> 10.0.0.9, hb_timeout (\\u{{1b}}[2J)\n\
              Advice: {}\n",
-            DropReason::HbTimeout.advice()
+            Reason::HbTimeout.advice()
         );
         assert_eq!(summary(&report(all)), wanted);
     }

@@ -7,6 +7,7 @@ mod label;
 mod rdma;
 mod screen;
 mod tables;
+mod tls;
 mod waits;
 mod watch;
 
@@ -106,6 +107,9 @@ struct Selection {
     /// TCP links
     #[arg(short = 'T', long)]
     tcp: bool,
+    /// Which links have TLS, and the peers' certificates
+    #[arg(long)]
+    tls: bool,
     /// RDMA links
     #[arg(short = 'I', long)]
     ib: bool,

@@ -8,7 +8,7 @@ use rds_client::control::{
 };
 use rds_proto::transport::LinkInfo;
 
-use super::{Selection, bonding, drops, rdma, waits};
+use super::{Selection, bonding, drops, rdma, tls, waits};
 use crate::table::{Table, optional, row};
 
 /// Every table that was asked for. Drops and any problem come last, where a terminal still shows them.
@@ -29,6 +29,7 @@ pub(super) fn render(
         (wanted.sockets, &|| sockets(report)),
         (wanted.tcp, &|| tcp(report)),
         (wanted.ib, &|| rdma::render(report, fields)),
+        (wanted.tls, &|| tls::render(report, wanted.tls)),
         (wanted.connections, &|| connections(report)),
         (wanted.paths, &|| paths(report)),
         (wanted.history, &|| drops::history(report)),

@@ -38,7 +38,9 @@ impl ExtendedConfig {
 
     /// The keys whose values differ in `other`.
     pub fn differences(&self, other: &Self) -> Vec<&'static Key> {
-        KEYS.iter().filter(|key| key.value(self) != key.value(other)).collect()
+        // Two values may print alike and still differ, as when a user's name has a new number.
+        let differs = |key: &&Key| !(key.equal)(self, other) || key.value(self) != key.value(other);
+        KEYS.iter().filter(differs).collect()
     }
 }
 

@@ -30,10 +30,12 @@ impl ExtendedConfig {
         let bytes =
             read_bounded(path).map_err(|error| place(None, Error::new(error.to_string())))?;
         let text = clean(&decode(&bytes));
-        parse(&text).map_err(|(offset, error)| {
+        let mut config = parse(&text).map_err(|(offset, error)| {
             let line = text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1;
             place(Some(line), error)
-        })
+        })?;
+        config.added.tls.resolve_paths(path);
+        Ok(config)
     }
 }
 

@@ -11,6 +11,7 @@ use super::groups::{Group, group};
 use super::kinds::{Kind, choice, count, mode, power_of_two, size, text, time};
 use super::log::{Format, Level};
 use super::network::{Listen, endpoint, listener, network, transport};
+use super::port_rules::{PortRules, port_rules};
 use super::table::keys;
 use super::{Applies, Key};
 
@@ -126,9 +127,31 @@ keys! {
         listen: Option<SocketAddr> = None, Live, endpoint().optional("off");
     }
     log: Log {
-        /// The least severe messages to log.
+        /// The least severe messages to log. Audit records are written at every level.
         level: Level = Level::Info, Live, choice();
         /// `auto` is `journal` when standard error goes to the journal, and `terminal` otherwise.
         format: Format = Format::Auto, Live, choice();
     }
+    [
+        tls: Tls {
+            /// This host's certificate, then any intermediate CAs, as PEM. Setting it turns TLS on.
+            /// It must name each address that rdsd serves over TCP. In a file, these four paths may
+            /// be relative to its folder.
+            certificate: Option<PathBuf> = None, Live, text("a path").optional("");
+            /// The certificate's private key, as PEM without a passphrase.
+            key: Option<PathBuf> = None, Live, text("a path").optional("");
+            /// The CAs whose certificates peers may show, as PEM.
+            ca: Option<PathBuf> = None, Live, text("a path").optional("");
+            /// Lists of revoked certificates, as PEM.
+            crl: Option<PathBuf> = None, Live, text("a path").optional("");
+            /// The peers that may do without TLS while it is on: kernels, RDMA peers, and hosts
+            /// that have no certificate yet. Those that can use TLS still do.
+            plaintext_peers: Vec<IpNet> = Vec::new(), Live, network().list();
+        }
+        ports: Ports {
+            /// Ports that only the listed users and members of the listed groups may bind.
+            /// Example: `[{ ports = "7000-7009", users = ["oracle"], groups = ["dba"] }]`.
+            rules: PortRules = PortRules::default(), Live, port_rules();
+        }
+    ]
 }

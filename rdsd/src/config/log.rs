@@ -6,7 +6,7 @@ use strum::{Display, EnumIter, EnumString};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumIter, EnumString)]
 #[strum(serialize_all = "lowercase")]
 pub enum Level {
-    /// Nothing.
+    /// Nothing but audit records.
     Off,
     /// What the daemon could not do.
     Error,

@@ -12,8 +12,10 @@ mod kinds;
 pub(crate) mod log;
 mod lookup;
 mod network;
+mod port_rules;
 pub mod reference;
 mod table;
+mod tls;
 
 use std::fmt;
 use std::net::IpAddr;
@@ -23,6 +25,7 @@ pub use extended::ExtendedConfig;
 pub use groups::{Group, Port};
 pub use keys::*;
 pub use network::Listen;
+pub use port_rules::PortRules;
 use rds_proto::TransportKind;
 use rds_text::escape;
 use strum::Display;
@@ -49,6 +52,7 @@ pub struct Key {
     accepts: fn() -> String,
     read: fn(&mut ExtendedConfig, &Value) -> Result<(), String>,
     write: fn(&ExtendedConfig) -> Value,
+    equal: fn(&ExtendedConfig, &ExtendedConfig) -> bool,
 }
 
 /// Why a configuration was refused. Its text is one line, safe for a terminal.

@@ -6,7 +6,8 @@
 /// Its doc comment is also its text in the manual and in the example file.
 ///
 /// The structs of the first release cannot gain fields. A section's later keys follow it, as
-/// `+ Struct { keys }`, and are found under `ExtendedConfig::added`.
+/// `+ Struct { keys }`, and later sections come last, in square brackets. Both are found under
+/// `ExtendedConfig::added`.
 macro_rules! keys {
     (
         { $($(#[doc = $top_doc:literal])+
@@ -18,6 +19,10 @@ macro_rules! keys {
             $($(#[doc = $later_doc:literal])+
               $later:ident: $later_type:ty = $later_default:expr, $later_applies:ident, $later_kind:expr;)*
         })?)*
+        [ $($new_section:ident: $New:ident {
+            $($(#[doc = $new_doc:literal])+
+              $new:ident: $new_type:ty = $new_default:expr, $new_applies:ident, $new_kind:expr;)*
+        })* ]
     ) => {
         /// The settings that the first release had. Fields are named as the keys are.
         #[derive(Clone, Debug, PartialEq)]
@@ -49,20 +54,13 @@ macro_rules! keys {
         #[non_exhaustive]
         pub struct Added {
             $($(#[doc = concat!("More `", stringify!($section), ".*` keys.")] pub $section: $Later,)?)*
+            $(#[doc = concat!("The `", stringify!($new_section), ".*` keys.")] pub $new_section: $New,)*
         }
 
-        $($(
-            #[doc = concat!("More `", stringify!($section), ".*` keys.")]
-            #[derive(Clone, Debug, PartialEq)]
-            #[non_exhaustive]
-            pub struct $Later { $($(#[doc = $later_doc])+ pub $later: $later_type,)* }
-
-            impl Default for $Later {
-                fn default() -> Self {
-                    Self { $($later: $later_default,)* }
-                }
-            }
-        )?)*
+        $($(keys!(@added concat!("More `", stringify!($section), ".*` keys."), $Later,
+            $([$($later_doc),+] $later: $later_type = $later_default;)*);)?)*
+        $(keys!(@added concat!("The `", stringify!($new_section), ".*` keys."), $New,
+            $([$($new_doc),+] $new: $new_type = $new_default;)*);)*
 
         /// Every key, in the manual's order.
         pub static KEYS: &[Key] = &[
@@ -75,7 +73,22 @@ macro_rules! keys {
                     [added.$section.$later], $later_type, $later_applies, $later_kind,
                     [$($later_doc),+]),)*)?
             )*
+            $($(keys!(@key concat!(stringify!($new_section), ".", stringify!($new)),
+                [added.$new_section.$new], $new_type, $new_applies, $new_kind, [$($new_doc),+]),)*)*
         ];
+    };
+    (@added $about:expr, $Struct:ident,
+        $([$($doc:literal),+] $field:ident: $type:ty = $default:expr;)*) => {
+        #[doc = $about]
+        #[derive(Clone, Debug, PartialEq)]
+        #[non_exhaustive]
+        pub struct $Struct { $($(#[doc = $doc])+ pub $field: $type,)* }
+
+        impl Default for $Struct {
+            fn default() -> Self {
+                Self { $($field: $default,)* }
+            }
+        }
     };
     (@key $name:expr, [$($path:tt)+], $type:ty, $applies:ident, $kind:expr, $about:expr) => {
         Key {
@@ -85,6 +98,7 @@ macro_rules! keys {
             accepts: || { let kind: Kind<$type> = $kind; kind.accepts },
             read: |config, value| ($kind.read)(value).map(|v| config.$($path)+ = v),
             write: |config| ($kind.write)(&config.$($path)+),
+            equal: |one, other| one.$($path)+ == other.$($path)+,
         }
     };
 }

@@ -1,8 +1,10 @@
 //! The daemon's Unix socket.
 
+mod groups;
 mod keeper;
 mod listener;
 mod plain;
+mod privileged;
 mod requests;
 mod stream;
 

@@ -1,18 +1,14 @@
 //! Answering one client's requests.
 
 use std::io;
-use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 
 use rds_ipc::control::{ExtendedReply, Frame, Refusal, RefusalCode, Reply, Request};
 use rds_ipc::shm::LAYOUT;
-use rds_proto::{ConnKey, DropReason};
 
 use super::stream::{Input, MAX_JSON, Stream, parse_request, refuse_frame};
-use super::{Services, plain};
-use crate::config;
+use super::{Services, groups, plain, privileged};
 use crate::engine::{Credentials, Engine, Fingerprint};
-use crate::live::Values;
 
 pub(super) async fn serve(
     stream: Stream,
@@ -47,7 +43,8 @@ pub(super) async fn serve(
                 return Ok(());
             }
             Ok(request @ Request::Plain { .. }) => {
-                match plain::Session::open(&request, client, &services.engine) {
+                let groups = groups::of_peer(&stream.socket);
+                match plain::Session::open(&request, client, &groups, &services.engine) {
                     Ok(session) => return session.serve(stream, input).await,
                     Err(refusal) => Err(refusal),
                 }
@@ -58,17 +55,23 @@ pub(super) async fn serve(
                 tokio::task::yield_now().await;
                 continue;
             }
-            Ok(Request::Get { key }) => values(services.live.get(key.as_deref())),
-            Ok(Request::Set { assignments }) => require_privilege(client)
-                .and_then(|()| values(services.live.set(&assignments, &name(client)))),
-            Ok(Request::Reload) => {
-                require_privilege(client).and_then(|()| values(services.live.reload(&name(client))))
+            Ok(Request::Get { key }) => match services.live.get(key.as_deref()) {
+                Ok(values) => Ok(alone(Reply::Values { values })),
+                Err(error) => Err(RefusalCode::Invalid.because(error)),
+            },
+            Ok(Request::Set { assignments }) => {
+                privileged::set(&services, client, &assignments).map(alone)
             }
-            Ok(request) => services.engine.with(|engine| answer(engine, request, client, attached)),
+            Ok(Request::Reload) => privileged::reload(&services, client).map(alone),
+            Ok(Request::Reset { local, remote, tos }) => {
+                privileged::reset(&services, client, local, remote, tos).map(alone)
+            }
+            Ok(request) => {
+                services.engine.with(|engine| answer(engine, request, &stream, client, attached))
+            }
             Err(refusal) => Err(refusal),
         };
-        let (reply, descriptors) =
-            answer.unwrap_or_else(|refusal| (Reply::Refused(refusal), Vec::new()));
+        let (reply, descriptors) = answer.unwrap_or_else(|refusal| alone(Reply::Refused(refusal)));
         stream.reply(&reply, &descriptors).await?;
         // Requests that are already buffered must not keep the engine from its turn.
         tokio::task::yield_now().await;
@@ -78,6 +81,7 @@ pub(super) async fn serve(
 fn answer(
     engine: &mut Engine,
     request: Request,
+    stream: &Stream,
     client: Credentials,
     attached: Option<Fingerprint>,
 ) -> Result<(Reply, Vec<OwnedFd>), Refusal> {
@@ -90,7 +94,8 @@ fn answer(
     let reply = match request {
         Request::Open { layout } => {
             check_layout(layout)?;
-            let opened = engine.open_socket(client)?;
+            let opened =
+                engine.open_socket_with_groups(client, &groups::of_peer(&stream.socket))?;
             return Ok((
                 Reply::Done,
                 [opened.descriptor].into_iter().chain(opened.files).collect(),
@@ -108,54 +113,18 @@ fn answer(
         }
         Request::Cancel { to } => engine.cancel(socket?, to).map(|()| Reply::Done)?,
         Request::Route { to } => engine.check_route(socket?, to).map(|()| Reply::Done)?,
-        Request::Reset { local, remote, tos } => reset(engine, client, local, remote, tos)?,
         _ => return Err(RefusalCode::Invalid.because("that request belongs to plain mode")),
     };
-    Ok((reply, Vec::new()))
+    Ok(alone(reply))
 }
 
-fn values(result: Result<Values, config::Error>) -> Result<(Reply, Vec<OwnedFd>), Refusal> {
-    let values = result.map_err(|error| RefusalCode::Invalid.because(error))?;
-    Ok((Reply::Values { values }, Vec::new()))
-}
-
-fn name(client: Credentials) -> String {
-    format!("user {}, process {}", client.uid, client.pid)
+/// A reply with no descriptors.
+fn alone(reply: Reply) -> (Reply, Vec<OwnedFd>) {
+    (reply, Vec::new())
 }
 
 fn check_layout(layout: u32) -> Result<(), Refusal> {
     let why =
         || format!("the client has shared-memory layout {layout}, and this rdsd has {LAYOUT}");
     if layout == LAYOUT { Ok(()) } else { Err(RefusalCode::Version.because(why())) }
-}
-
-/// Resets and changes are for root and the daemon's own user.
-fn require_privilege(client: Credentials) -> Result<(), Refusal> {
-    let own = nix::unistd::geteuid().as_raw();
-    if client.uid == 0 || client.uid == own {
-        return Ok(());
-    }
-    let why =
-        format!("user {} may not do that: it takes root or rdsd's own user ({own})", client.uid);
-    Err(RefusalCode::NotPermitted.because(why))
-}
-
-fn reset(
-    engine: &mut Engine,
-    client: Credentials,
-    local: IpAddr,
-    remote: Option<IpAddr>,
-    tos: Option<u8>,
-) -> Result<Reply, Refusal> {
-    require_privilege(client)?;
-    let (local, remote) = (local.to_canonical(), remote.map(|remote| remote.to_canonical()));
-    let lanes = tos.map(|tos| engine.connections_carrying(tos));
-    let matches = |key: ConnKey| {
-        let lane = lanes.as_ref().is_none_or(|lanes| lanes.contains(&key));
-        key.local == local && remote.is_none_or(|remote| remote == key.remote) && lane
-    };
-    let failure = DropReason::UserReset.with(format_args!("by {}", name(client)));
-    Ok(Reply::Reset {
-        connections: engine.reset_connections(|key, _| matches(key).then(|| failure.clone())),
-    })
 }

@@ -37,6 +37,7 @@ use crate::config::ExtendedConfig;
 use crate::counters::Counters;
 use crate::events::Hub;
 use crate::links::Links;
+use crate::logging::audit::Audit;
 use crate::peers::Peers;
 use crate::sockets::Sockets;
 use crate::state::Folder;
@@ -62,6 +63,7 @@ pub(crate) struct Context {
     pub(crate) hub: Hub,
     /// For log lines that belong to no connection.
     pub(crate) throttle: Throttle,
+    pub(crate) audit: Audit,
     /// The daemon is closing its links in order to exit.
     pub(crate) stopping: bool,
 }

@@ -29,6 +29,8 @@ pub(crate) enum Progress {
     Held,
     /// The link's greeting, which is still in its inbox, is for this lane and path.
     OtherBranch(PathKey),
+    /// The link is plain, and its first bytes show that the peer has TLS on.
+    NeedsTls(Failure),
     /// The connection wants nothing more from this link.
     Abandoned,
     Failed(Failure),
@@ -137,6 +139,11 @@ fn dispatch(
 ) -> Option<Progress> {
     let Link { kind, id: link, conn: id, .. } = tables.links[key];
     let mut arrival = None;
+    if tables.links[key].may_need_tls
+        && let Some(failure) = tables.links.needs_tls(key, tables.peers[id].key().remote, bytes)
+    {
+        return Some(Progress::NeedsTls(failure));
+    }
     if tables.links[key].in_handshake
         && let Some(branch) = tables.peers[id].protocol().other_branch(Header::peek(bytes)?)
     {

@@ -8,6 +8,7 @@ use std::time::Duration;
 use rds_ipc::control::{DetailedReport, EventKind, GroupReport, Refusal, RefusalCode, Report};
 use rds_proto::connection::{Connection, State};
 use rds_proto::{ConnKey, Failure, TransportKind};
+use rds_transport_tls::FileKind;
 
 use super::{
     Credentials, Engine, Fingerprint, Opened, SocketNumber, actions, addresses, choice, closing,
@@ -16,6 +17,7 @@ use super::{
 use crate::config::{Config, Error, ExtendedConfig};
 use crate::datapath::commit;
 use crate::datapath::release::Why;
+use crate::logging::audit::Record;
 use crate::table::SocketId;
 
 impl Engine {
@@ -36,9 +38,19 @@ impl Engine {
 
     /// Runs on `new` from now on, or says why not and leaves everything as it was.
     pub fn reconfigure_extended(&mut self, new: ExtendedConfig) -> Result<(), Error> {
-        reconfigure::apply(&mut self.tables, &mut self.txn, &mut self.cx, new)?;
+        self.take_up(new, false).map(drop)
+    }
+
+    /// The same, and can `reread` the TLS files. Returns those whose contents have changed.
+    pub(crate) fn take_up(
+        &mut self,
+        new: ExtendedConfig,
+        reread: bool,
+    ) -> Result<Vec<FileKind>, Error> {
+        let changed =
+            reconfigure::apply(&mut self.tables, &mut self.txn, &mut self.cx, new, reread)?;
         self.follower.iter().for_each(|follower| follower(&self.cx.config));
-        Ok(())
+        Ok(changed)
     }
 
     /// Has `follower` called with each configuration that is taken up.
@@ -71,9 +83,18 @@ impl Engine {
         self.tables.links.listeners.describe()
     }
 
-    /// Makes an unbound socket.
+    /// Makes an unbound socket, whose owner is in no group.
     pub fn open_socket(&mut self, owner: Credentials) -> Result<Opened, Refusal> {
-        opening::open(&mut self.tables, &mut self.txn, &mut self.cx, owner)
+        self.open_socket_with_groups(owner, &[])
+    }
+
+    /// Makes an unbound socket. `ports.rules` go by its owner and these groups.
+    pub(crate) fn open_socket_with_groups(
+        &mut self,
+        owner: Credentials,
+        groups: &[u32],
+    ) -> Result<Opened, Refusal> {
+        opening::open(&mut self.tables, &mut self.txn, &mut self.cx, owner, groups)
     }
 
     /// The socket that a descriptor belongs to.
@@ -145,6 +166,16 @@ impl Engine {
     /// Counts and logs a request that a limit has refused.
     pub fn note_refusal(&mut self, refusal: &Refusal) {
         drops::note_refusal(&mut self.cx, refusal);
+    }
+
+    /// Adds to the audit log.
+    pub(crate) fn audit(&mut self, record: &Record) {
+        self.cx.audit.write(record, &self.cx.config.added.ports.rules, self.cx.now);
+    }
+
+    /// Has the audit log count what it has left out. Call it last.
+    pub(crate) fn finish_audit(&mut self) {
+        self.cx.audit.finish();
     }
 
     /// Drops the connections that `failure` gives a cause for, and returns how many. They

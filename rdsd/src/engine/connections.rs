@@ -38,6 +38,7 @@ pub(super) fn insert(
     let features = base.map_or(log.features(), |base| tables.peers[base].protocol().features());
     protocol.set_features(features, cx.now);
     protocol.set_wanted_paths(cx.config.added.tcp.paths, cx.now);
+    protocol.set_offers_tls(tables.links.policy().credentials.is_some());
     if cx.stopping {
         protocol.shut_down(stopping(), cx.now);
     }

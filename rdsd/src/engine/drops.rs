@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use rds_ipc::control::{EventKind, Refusal, RefusalCode};
-use rds_proto::{ConnKey, DropReason, Failure};
+use rds_proto::{ConnKey, Failure};
 
 use crate::datapath::Context;
 use crate::links::Listeners;
@@ -30,9 +30,10 @@ pub(super) fn note_up(conn: &mut Conn, cx: &mut Context, after: Option<Duration>
 pub(super) fn note_failure(conn: &mut Conn, cx: &mut Context, failure: Failure, was_up: bool) {
     let (ConnKey { local, remote, tos }, path) = (conn.key(), other_path(conn));
     let history = conn.protocol().history();
-    let alike = history.entries().rev().find(|entry| entry.failure.reason == failure.reason);
+    let (reason, detail) = failure.cause();
+    let alike = history.entries().rev().find(|entry| entry.failure.cause().0 == reason);
     let attempts = alike.map_or(1, |entry| entry.count);
-    let (reason, code, detail) = (failure.reason.name(), failure.reason.code(), failure.detail);
+    let (reason, code, detail) = (reason.name(), reason.code(), detail.to_owned());
     // Strangers share one throttle, as there can be any number of them.
     let throttle = if conn.protocol().is_wanted() { &mut conn.throttle } else { &mut cx.throttle };
     // Of attempts that fail alike, the 1st, 2nd, 4th, 8th and so on are logged.
@@ -66,8 +67,8 @@ pub(super) fn note_listener_failure(
     remote: Option<IpAddr>,
     failure: Failure,
 ) {
-    let (reason, code, detail) =
-        (failure.reason.name(), failure.reason.code(), failure.detail.clone());
+    let (reason, detail) = failure.cause();
+    let (reason, code, detail) = (reason.name(), reason.code(), detail.to_owned());
     if let Some(suppressed) = cx.throttle.admit(cx.now) {
         let remote = remote.map(tracing::field::display);
         tracing::warn!(%local, remote, reason, code, detail, suppressed, "incoming link failed");
@@ -77,21 +78,15 @@ pub(super) fn note_listener_failure(
     cx.hub.publish(EventKind::ConnectFailed { local, remote, tos: 0, reason, code, detail });
 }
 
-/// An incoming link was turned away by `peers.allow` or a limit.
+/// An incoming link was turned away by `peers.allow`, `tls.plaintext_peers` or a limit.
 pub(super) fn note_refused_link(
     listeners: &mut Listeners,
     cx: &mut Context,
     key: ConnKey,
-    why: String,
+    why: Failure,
 ) {
     cx.counters.conn_refused += 1;
-    note_listener_failure(
-        listeners,
-        cx,
-        key.local,
-        Some(key.remote),
-        DropReason::PeerRefused.with(why),
-    );
+    note_listener_failure(listeners, cx, key.local, Some(key.remote), why);
 }
 
 pub(super) fn note_refusal(cx: &mut Context, refusal: &Refusal) {

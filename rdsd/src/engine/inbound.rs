@@ -55,7 +55,9 @@ fn handle_event(
             });
         }
         Event::Failed { link, failure } => {
-            let Some(conn) = links.find(kind, link).map(|key| links[key].conn) else { return };
+            let Some(key) = links.find(kind, link) else { return };
+            let conn = links[key].conn;
+            let failure = links.needed_tls(key, tables.peers[conn].key().remote).unwrap_or(failure);
             actions::tell(tables, txn, cx, conn, |protocol, now| {
                 protocol.handle_link_failed(link, failure, now);
             });
@@ -143,6 +145,9 @@ pub(super) fn serve_links(tables: &mut Tables, txn: &mut Txn, cx: &mut Context) 
             Progress::More | Progress::Deferred => _ = tables.links.readable.add(key),
             Progress::Paused(port) => {
                 pause::begin(&mut tables.sockets, &mut tables.peers, txn, cx, conn, port)
+            }
+            Progress::NeedsTls(failure) => {
+                tables.peers.edit(conn, txn).protocol.handle_link_needs_tls(link, failure, cx.now);
             }
             Progress::Failed(failure) => {
                 tables.peers.edit(conn, txn).protocol.handle_link_failed(link, failure, cx.now);

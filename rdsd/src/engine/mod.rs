@@ -23,12 +23,14 @@ mod outbound;
 mod reconfigure;
 mod recovery;
 mod report;
+mod reserved;
 mod routes;
 mod sending;
 mod startup;
 mod sweep;
 mod teardown;
 mod tending;
+mod tls;
 
 use std::rc::Rc;
 use std::time::SystemTime;
@@ -49,6 +51,7 @@ use crate::datapath::heuristics::{Heuristic, Heuristics};
 use crate::datapath::{Context, Tables, commit, pause};
 use crate::events::Hub;
 use crate::links::{Links, Transports};
+use crate::logging::audit::Audit;
 use crate::peers::Peers;
 use crate::sockets::Sockets;
 pub use crate::sockets::{Credentials, Fingerprint, Opened, SocketNumber};
@@ -112,11 +115,14 @@ impl Engine {
             counters: Counters::default(),
             hub,
             throttle: Throttle::default(),
+            audit: Audit::default(),
             stopping: false,
         };
+        tls::start(&mut tables.links, &cx)?;
         startup::listen(&mut tables.links, &cx)?;
         recovery::take_over(&mut tables, &mut txn, &mut cx)?;
         startup::require_a_listener(&tables.sockets, &tables.links, &cx.config)?;
+        reserved::review_holders(&mut tables, &mut txn, &mut cx);
         connections::publish_settings(&tables, &cx.config);
         let sweep = Sweep::default();
         Ok(Self { tables, txn, cx, sweep, started, groups: Vec::new(), follower: None })

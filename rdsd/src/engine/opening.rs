@@ -8,7 +8,7 @@ use rds_ipc::shm::address;
 use rds_proto::TransportKind;
 use rds_proto::wire::PROBE_PORT;
 
-use super::{closing, drops};
+use super::{closing, drops, reserved};
 use crate::datapath::{Context, Tables, backpressure, commit};
 use crate::sockets::{self, Credentials, Opened, Socket};
 use crate::state::Txn;
@@ -23,6 +23,7 @@ pub(super) fn open(
     txn: &mut Txn,
     cx: &mut Context,
     owner: Credentials,
+    groups: &[u32],
 ) -> Result<Opened, Refusal> {
     if tables.sockets.users.check_new_socket(owner.uid).is_err() {
         closing::close_all_abandoned(tables, txn, cx);
@@ -30,7 +31,7 @@ pub(super) fn open(
         checked.inspect_err(|refusal| drops::note_refusal(cx, refusal))?;
     }
     let number = txn.journal().take_number();
-    let opened = Socket::create(&cx.folder, number, owner, &cx.config.socket)
+    let opened = Socket::create(&cx.folder, number, owner, groups, &cx.config.socket)
         .and_then(|(socket, opened)| tables.sockets.insert(socket, cx.now).map(|_| opened));
     cx.counters.sockets_opened += u64::from(opened.is_ok());
     opened.map_err(|error| {
@@ -61,8 +62,10 @@ pub(super) fn bind(
         let why = format!("rdsd serves {ip} over {serving}, not {asked}");
         return Err(RefusalCode::AddressNotServed.because(why));
     }
+    reserved::check(cx, &tables.sockets[id], SocketAddr::new(ip, wanted.port()))?;
     let address = SocketAddr::new(ip, choose_port(tables, txn, cx, ip, wanted.port())?);
     tables.sockets.bind(id, address, serving);
+    reserved::note_bind(cx, &tables.sockets[id], address);
     Ok(address)
 }
 
@@ -77,9 +80,12 @@ fn choose_port(
         return Err(RefusalCode::Invalid.because("port 1 is reserved for probes"));
     }
     if wanted == 0 {
-        let free = tables.sockets.free_port(ip, &mut cx.random);
-        return free
-            .ok_or_else(|| RefusalCode::AddressInUse.because(format!("{ip} has no free port")));
+        let mut ports = cx.config.added.ports.rules.ephemeral(&mut cx.random);
+        let free = ports.find(|&port| tables.sockets.bound_to((ip, port).into()).is_none());
+        return free.ok_or_else(|| {
+            let why = format!("{ip} has no free port: each is in use, or reserved by ports.rules");
+            RefusalCode::AddressInUse.because(why)
+        });
     }
     let address = SocketAddr::new(ip, wanted);
     match tables.sockets.bound_to(address) {

@@ -6,8 +6,9 @@
 use std::net::IpAddr;
 
 use rds_proto::{ConnKey, DropReason, TransportKind};
+use rds_transport_tls::FileKind;
 
-use super::{actions, connections, outbound, teardown};
+use super::{actions, connections, outbound, reserved, teardown, tls};
 use crate::config::{Config, Error, ExtendedConfig};
 use crate::datapath::{Context, Tables};
 use crate::peers::Peers;
@@ -15,13 +16,17 @@ use crate::sockets::Sockets;
 use crate::state::Txn;
 use crate::table::ConnId;
 
+/// The TLS files are read if `new` names others, or to `reread` them. Returns those whose contents
+/// have changed.
 pub(super) fn apply(
     tables: &mut Tables,
     txn: &mut Txn,
     cx: &mut Context,
     new: ExtendedConfig,
-) -> Result<(), Error> {
+    reread: bool,
+) -> Result<Vec<FileKind>, Error> {
     check(tables, txn, cx, &new)?;
+    let credentials = tls::prepare(&tables.links, cx, &new, reread)?;
     let prepared = tables.links.prepare(&cx.config, &new)?;
     // Allocating can take a while, and clients go on filling their rings meanwhile.
     if let Err(error) = check(tables, txn, cx, &new) {
@@ -39,15 +44,19 @@ pub(super) fn apply(
     if timers != connections::settings(&old) {
         tables.peers.reconfigure(timers, cx.now);
     }
+    let changed = tls::adopt(tables, txn, cx, credentials);
     reset_outdated(tables, txn, cx, &old);
     let paths = cx.config.added.tcp.paths;
     for id in tables.peers.select(|_| paths != old.added.tcp.paths) {
         actions::tell(tables, txn, cx, id, |protocol, now| protocol.set_wanted_paths(paths, now));
     }
+    if cx.config.added.ports != old.added.ports {
+        reserved::review_holders(tables, txn, cx);
+    }
     // The linger time may be shorter now, and bonding may have addresses to put in place.
     tables.sockets.reaper.look_soon(cx.now);
     tables.links.listeners.retry_soon(cx.now);
-    Ok(())
+    Ok(changed)
 }
 
 fn check(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, new: &Config) -> Result<(), Error> {

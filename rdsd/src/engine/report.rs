@@ -5,13 +5,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
 
 use rds_ipc::control::{
-    ConnectionDetails, ConnectionReport, ConnectionState, DaemonDetails, DaemonReport, Detailed,
-    DetailedReport, DropRecord, GroupReport, ListenerReport, QueuedMessage, Queues, SocketDetails,
-    SocketReport,
+    CertificateReport, ConnectionDetails, ConnectionReport, ConnectionState, ConnectionTls,
+    DaemonDetails, DaemonReport, DaemonTls, Detailed, DetailedReport, DropRecord, GroupReport,
+    ListenerReport, QueuedMessage, Queues, SocketDetails, SocketReport,
 };
 use rds_ipc::shm::address;
 use rds_proto::Time;
 use rds_proto::connection::{Entry, History, State};
+use rds_transport_tls::Certificate;
 
 use crate::datapath::heuristics::placement;
 use crate::datapath::{Context, Tables};
@@ -44,10 +45,11 @@ impl Calendar {
     }
 
     fn record(self, entry: &Entry) -> DropRecord {
+        let (reason, detail) = entry.failure.cause();
         DropRecord {
-            reason: entry.failure.reason.name().into(),
-            code: entry.failure.reason.code(),
-            detail: entry.failure.detail.clone(),
+            reason: reason.name().into(),
+            code: reason.code(),
+            detail: detail.into(),
             at: self.date(entry.at),
             was_up: entry.was_up,
             count: entry.count,
@@ -65,7 +67,7 @@ fn millis(duration: Duration) -> u64 {
 }
 
 fn counts(history: &History) -> BTreeMap<String, u64> {
-    history.counts().iter().map(|(reason, &count)| (reason.name().into(), count)).collect()
+    history.exact_counts().iter().map(|(reason, &count)| (reason.name().into(), count)).collect()
 }
 
 /// `started` is when the engine started, on both clocks.
@@ -84,7 +86,7 @@ pub(super) fn make(
         pid: std::process::id(),
         started_at: date(started.1),
     };
-    report.daemon = Detailed { base, details: daemon_details(sockets, cx) };
+    report.daemon = Detailed { base, details: daemon_details(sockets, links, cx) };
     let socket =
         |(_, socket)| Detailed { base: socket_report(socket), details: socket_details(socket) };
     report.sockets = sockets.iter().map(socket).collect();
@@ -93,7 +95,7 @@ pub(super) fn make(
     conns.sort_unstable_by_key(|&id| peers[id].path_key());
     let connection = |id| Detailed {
         base: connection_report(sockets, peers, links, id, calendar),
-        details: connection_details(peers, id),
+        details: connection_details(peers, links, id),
     };
     report.connections = conns.into_iter().map(connection).collect();
     let listeners = links.listeners.iter().map(|(address, listener)| ListenerReport {
@@ -114,9 +116,16 @@ pub(super) fn make(
     report
 }
 
-fn daemon_details(sockets: &Sockets, cx: &Context) -> DaemonDetails {
+fn daemon_details(sockets: &Sockets, links: &Links, cx: &Context) -> DaemonDetails {
     let mut details = DaemonDetails::default();
     details.problem = cx.folder.problem().or_else(|| sockets.problem());
+    details.tls = links.policy().credentials.as_ref().map(|credentials| {
+        let mut tls = DaemonTls::default();
+        tls.certificate = certificate_report(credentials.certificate());
+        let expiries = credentials.expiries(cx.clock.wall()).into_iter();
+        tls.expires_at = expiries.map(|(file, at)| (file.to_string(), date(at))).collect();
+        tls
+    });
     details
 }
 
@@ -126,7 +135,16 @@ fn socket_details(socket: &Socket) -> SocketDetails {
     details
 }
 
-fn connection_details(peers: &Peers, id: ConnId) -> ConnectionDetails {
+fn certificate_report(certificate: &Certificate) -> CertificateReport {
+    let mut report = CertificateReport::default();
+    report.subject = certificate.subject.clone();
+    report.issuer = certificate.issuer.clone();
+    report.serial = certificate.serial.clone();
+    report.expires_at = date(certificate.not_after);
+    report
+}
+
+fn connection_details(peers: &Peers, links: &mut Links, id: ConnId) -> ConnectionDetails {
     let (conn, mut details) = (&peers[id], ConnectionDetails::default());
     details.grants = conn.protocol().has_grants();
     details.paused_port = conn.paused_port();
@@ -134,6 +152,14 @@ fn connection_details(peers: &Peers, id: ConnId) -> ConnectionDetails {
     details.waiting_ports = conn.backlogs().ports().take(WAITING_PORTS).collect();
     details.path = conn.path_key().path;
     details.dormant = conn.is_unused();
+    let session =
+        conn.protocol().primary().and_then(|link| links.session(conn.protocol().transport(), link));
+    details.tls = session.map(|session| {
+        let mut tls = ConnectionTls::default();
+        (tls.version, tls.cipher) = ("TLSv1.3".into(), session.cipher);
+        tls.peer = certificate_report(&session.peer);
+        tls
+    });
     details
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use rds_ipc::control::{Refusal, RefusalCode};
 use rds_ipc::shm::MAX_DESTINATIONS;
 use rds_proto::connection::Durable;
-use rds_proto::{DropReason, PathKey, Time, TransportKind};
+use rds_proto::{DropReason, Failure, PathKey, Time, TransportKind};
 
 use super::{connections, drops, teardown};
 use crate::datapath::{Context, Tables};
@@ -52,25 +52,27 @@ pub(super) fn for_link(
     cx: &mut Context,
     kind: TransportKind,
     key: PathKey,
-) -> Result<ConnId, String> {
+) -> Result<ConnId, Failure> {
+    let refuse = |why: String| DropReason::PeerRefused.with(why);
     let Tables { peers, links, .. } = tables;
     let carrier =
         links.listeners.transport_between(key.conn.local, key.conn.remote, &cx.config.peers);
-    let carrier = carrier.map_err(|refusal| refusal.message)?;
+    let carrier = carrier.map_err(|refusal| refuse(refusal.message))?;
     if carrier != kind {
-        return Err(format!("{} is reached over {carrier}, not {kind}", key.conn.remote));
+        return Err(refuse(format!("{} is reached over {carrier}, not {kind}", key.conn.remote)));
     }
+    links.check_protection(kind, key.conn.remote)?;
     // A flood from strangers must not keep a known peer from reconnecting.
     let known = peers.find(key).is_some_and(|id| peers[id].protocol().is_wanted());
     let limit = cx.config.limits.pending_handshakes;
     if !known && links.handshakes() >= limit {
-        return Err(format!("rdsd has reached limits.pending_handshakes ({limit})"));
+        return Err(refuse(format!("rdsd has reached limits.pending_handshakes ({limit})")));
     }
-    let id =
-        find_or_make(tables, txn, cx, key, Limit::Strict).map_err(|refusal| refusal.message)?;
+    let id = find_or_make(tables, txn, cx, key, Limit::Strict)
+        .map_err(|refusal| refuse(refusal.message))?;
     match tables.peers[id].protocol().transport() {
         same if same == kind => Ok(id),
-        other => Err(format!("the connection to {} still uses {other}", key.conn.remote)),
+        other => Err(refuse(format!("the connection to {} still uses {other}", key.conn.remote))),
     }
 }
 

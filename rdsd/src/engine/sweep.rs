@@ -6,8 +6,10 @@ use rds_proto::Time;
 
 use super::closing;
 use super::idle::IdleConnections;
+use super::tls::ExpiryWarning;
 use crate::datapath::heuristics::placement;
 use crate::datapath::{Context, Tables, backpressure, commit};
+use crate::logging;
 use crate::state::Txn;
 use crate::table::SocketId;
 
@@ -24,6 +26,7 @@ pub(super) struct Sweep {
     chosen: Vec<SocketId>,
     idle: IdleConnections,
     short_of_space: bool,
+    expiry: ExpiryWarning,
 }
 
 impl Sweep {
@@ -47,7 +50,10 @@ impl Sweep {
             tables.links.trim();
             cx.heuristics.sorter.trim();
             self.check_space(cx);
+            self.expiry.review(&tables.links, cx);
             cx.folder.check(cx.now);
+            cx.audit.sweep(cx.now);
+            logging::report_gap();
         }
     }
 

@@ -13,7 +13,7 @@ use std::time::{Duration, SystemTime};
 
 use queue::Queue;
 use rds_ipc::control::{Event, EventKind, Frame};
-use rds_proto::DropReason;
+use rds_proto::{DropReason, Reason};
 use slab::Slab;
 use tokio::net::UnixStream;
 use tokio::sync::Notify;
@@ -28,10 +28,21 @@ pub struct Totals {
     pub missed: u64,
     /// Subscribers closed because not even an overflow notice could be delivered.
     pub dead_subscribers: u64,
-    /// Drops of connections that were up.
+    /// Drops of connections that were up, by the [nearest](Reason::nearest) reason that the first
+    /// release had.
     pub drops: BTreeMap<DropReason, u64>,
     /// Failed attempts.
     pub failed_connects: BTreeMap<DropReason, u64>,
+}
+
+/// The failures that have passed through a [`Hub`], by their exact reasons.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Failures {
+    /// Drops of connections that were up.
+    pub drops: BTreeMap<Reason, u64>,
+    /// Failed attempts.
+    pub failed_connects: BTreeMap<Reason, u64>,
 }
 
 /// Passes each event to every subscriber. Clones share one hub.
@@ -42,6 +53,7 @@ pub struct Hub(Rc<Shared>);
 struct Shared {
     mailboxes: RefCell<Slab<Rc<Mailbox>>>,
     totals: RefCell<Totals>,
+    failures: RefCell<Failures>,
 }
 
 struct Mailbox {
@@ -55,7 +67,7 @@ impl Hub {
     /// Stamps an event with the time and queues it for every subscriber.
     pub fn publish(&self, kind: EventKind) {
         let totals = &mut *self.0.totals.borrow_mut();
-        totals.tally(&kind);
+        totals.tally(&mut self.0.failures.borrow_mut(), &kind);
         let mailboxes = self.0.mailboxes.borrow();
         if mailboxes.is_empty() {
             return;
@@ -93,17 +105,25 @@ impl Hub {
     pub fn totals(&self) -> Totals {
         self.0.totals.borrow().clone()
     }
+
+    /// The failures so far.
+    pub fn failures(&self) -> Failures {
+        self.0.failures.borrow().clone()
+    }
 }
 
 impl Totals {
-    fn tally(&mut self, kind: &EventKind) {
-        let (counts, code) = match kind {
-            EventKind::Drop { code, .. } => (&mut self.drops, code),
-            EventKind::ConnectFailed { code, .. } => (&mut self.failed_connects, code),
+    fn tally(&mut self, exact: &mut Failures, kind: &EventKind) {
+        let (counts, exact, code) = match kind {
+            EventKind::Drop { code, .. } => (&mut self.drops, &mut exact.drops, code),
+            EventKind::ConnectFailed { code, .. } => {
+                (&mut self.failed_connects, &mut exact.failed_connects, code)
+            }
             _ => return,
         };
-        if let Some(reason) = DropReason::from_repr(*code) {
-            *counts.entry(reason).or_default() += 1;
+        if let Some(reason) = Reason::from_repr(*code) {
+            *counts.entry(reason.nearest()).or_default() += 1;
+            *exact.entry(reason).or_default() += 1;
         }
     }
 

@@ -5,6 +5,7 @@
 mod inbox;
 mod listening;
 mod routes;
+mod tls;
 mod transports;
 
 use std::io::IoSlice;
@@ -47,6 +48,8 @@ pub(crate) struct Link {
     pub(crate) written: u64,
     /// It came in, and has not sent a whole frame yet.
     pub(crate) in_handshake: bool,
+    /// It is a TCP link without TLS, and its first frame has yet to show whether the peer has that.
+    pub(crate) may_need_tls: bool,
     /// `written` at the last sweep.
     swept: u64,
 }
@@ -108,10 +111,13 @@ impl Links {
     }
 
     fn insert(&mut self, kind: TransportKind, id: LinkId, conn: ConnId, incoming: bool) {
+        let (is_plain, mut capabilities) =
+            (self.is_plain(kind, id), self.transports.get(kind).capabilities());
+        capabilities.zero_copy &= is_plain;
         let key = self.rows.insert(Link {
             kind,
             id,
-            capabilities: self.transports.get(kind).capabilities(),
+            capabilities,
             conn,
             inbox: Inbox::default(),
             placing_in: None,
@@ -120,6 +126,7 @@ impl Links {
             blocked: false,
             written: 0,
             in_handshake: incoming,
+            may_need_tls: is_plain && kind == TransportKind::Tcp,
             swept: 0,
         });
         self.handshakes += u32::from(incoming);
@@ -138,6 +145,7 @@ impl Links {
         let (key, kind) = (protocol.key(), protocol.transport());
         let routed = self.listeners.key_for(key.local, key.remote, key.tos, allowed);
         let routed = routed.map_err(|refusal| DropReason::ConnConnectFail.with(refusal))?;
+        self.check_protection(kind, key.remote)?;
         let Some(transport) = self.transports.find(kind).filter(|_| routed == key) else {
             let why = format_args!("{kind} has no lane {}", key.tos);
             return Err(DropReason::ConnConnectFail.with(why));

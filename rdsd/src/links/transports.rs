@@ -2,12 +2,18 @@
 
 use rds_proto::TransportKind;
 use rds_proto::transport::{ListenError, Transport};
+use rds_transport_tls::{Policy, TlsTransport};
 
 use crate::config::{Config, Error};
 
 /// A transport, with the settings that can change while it runs.
 pub(crate) trait Backend {
     fn transport(&mut self) -> &mut dyn Transport;
+
+    /// The same transport, if it can put TLS around its links.
+    fn tls(&mut self) -> Option<&mut TlsTransport<dyn Transport>> {
+        None
+    }
 
     /// Says whether it could take up `new`.
     fn check(&mut self, _old: &Config, _new: &Config) -> Result<(), Error> {
@@ -30,18 +36,38 @@ type Factory = dyn FnMut(TransportKind, &Config) -> Result<Box<dyn Backend>, Lis
 pub(crate) struct Transports {
     made: Vec<(TransportKind, Box<dyn Backend>)>,
     factory: Box<Factory>,
+    policy: Policy,
 }
 
 impl Transports {
     pub(crate) fn new(
         factory: impl FnMut(TransportKind, &Config) -> Result<Box<dyn Backend>, ListenError> + 'static,
     ) -> Self {
-        Self { made: Vec::new(), factory: Box::new(factory) }
+        Self { made: Vec::new(), factory: Box::new(factory), policy: Policy::default() }
     }
 
     /// Adds a transport that exists already.
-    pub(crate) fn add(&mut self, kind: TransportKind, backend: Box<dyn Backend>) {
+    pub(crate) fn add(&mut self, kind: TransportKind, mut backend: Box<dyn Backend>) {
+        if let Some(tls) = backend.tls() {
+            tls.set_policy(self.policy.clone());
+        }
         self.made.push((kind, backend));
+    }
+
+    pub(super) fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
+    /// For the transports that there are, and those that are made later.
+    pub(super) fn set_policy(&mut self, policy: Policy) {
+        for tls in self.backends().filter_map(|backend| backend.tls()) {
+            tls.set_policy(policy.clone());
+        }
+        self.policy = policy;
+    }
+
+    pub(super) fn tls(&mut self, kind: TransportKind) -> Option<&mut TlsTransport<dyn Transport>> {
+        self.made.iter_mut().find(|(known, _)| *known == kind)?.1.tls()
     }
 
     pub(super) fn find_or_make(

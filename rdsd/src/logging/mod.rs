@@ -2,6 +2,7 @@
 //!
 //! Every record is one line, whatever a client or a peer put into it.
 
+pub(crate) mod audit;
 mod line;
 mod sink;
 
@@ -66,6 +67,13 @@ pub fn apply(settings: &Log) {
     }
 }
 
+/// Reports records that were dropped, without waiting for another record to follow them.
+pub(crate) fn report_gap() {
+    if let Some(handle) = LOGGER.get() {
+        let _ = handle.with_current(|log| log.sink.report_gap(|missed| log.style.gap(missed)));
+    }
+}
+
 struct Logger {
     level: LevelFilter,
     style: Style,
@@ -94,11 +102,12 @@ fn style(settings: &Log) -> Style {
 
 impl<S: Subscriber> Layer<S> for Logger {
     fn enabled(&self, metadata: &Metadata<'_>, _: Context<'_, S>) -> bool {
-        *metadata.level() <= self.level
+        *metadata.level() <= self.level || metadata.target() == audit::TARGET
     }
 
     fn max_level_hint(&self) -> Option<LevelFilter> {
-        Some(self.level)
+        // The least severe audit records are of this level.
+        Some(self.level.max(LevelFilter::INFO))
     }
 
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {

@@ -38,6 +38,18 @@ impl Sink {
             *reported = dropped;
         }
     }
+
+    /// Queues only the line that `gap` makes, if lines were dropped.
+    pub(super) fn report_gap(&self, gap: impl FnOnce(u64) -> String) {
+        let mut reported = self.reported.lock().unwrap_or_else(PoisonError::into_inner);
+        let counter = self.writer.error_counter();
+        let dropped = counter.dropped_lines();
+        if dropped > *reported {
+            let _ = self.writer.clone().write_all(gap((dropped - *reported) as u64).as_bytes());
+            // If this line is dropped too, it is no record that the reader has missed.
+            *reported = if counter.dropped_lines() == dropped { dropped } else { *reported + 1 };
+        }
+    }
 }
 
 /// Writes out what is queued and ends the thread, unless that takes too long.
@@ -72,6 +84,26 @@ mod tests {
         sink.write("end\n".to_owned(), gap);
         read.extend(lines.take_while(|line| line != "end"));
         assert_eq!(read.pop().unwrap(), "last");
+        assert_eq!(read.iter().map(|line| line.parse().unwrap_or(1)).sum::<usize>(), LINES);
+    }
+
+    #[test]
+    fn a_gap_is_reported_although_no_record_follows_it() {
+        const LINES: usize = 2 * MAX_WAITING_LINES;
+        let (reader, writer) = std::io::pipe().unwrap();
+        let (sink, _worker) = Sink::start(writer);
+        let gap = |missed| format!("{missed}\n");
+        for _ in 0..LINES {
+            sink.write("x".repeat(1000) + "\n", gap);
+        }
+        let dropped = sink.writer.error_counter().dropped_lines();
+        // The queue is full, so these are dropped too.
+        (0..3).for_each(|_| sink.report_gap(gap));
+        let mut lines = BufReader::new(reader).lines().map(Result::unwrap);
+        let mut read: Vec<_> = lines.by_ref().take(LINES - dropped).collect();
+        sink.report_gap(gap);
+        sink.write("end\n".to_owned(), |_| panic!("the gap is still unreported"));
+        read.extend(lines.take_while(|line| line != "end"));
         assert_eq!(read.iter().map(|line| line.parse().unwrap_or(1)).sum::<usize>(), LINES);
     }
 }

@@ -13,21 +13,26 @@ use prometheus_client::registry::Registry;
 use rds_ipc::control::{
     ConnectionState, DetailedConnection, DetailedReport, PortState, Report, SocketReport,
 };
-use rds_proto::DropReason;
+use rds_proto::{DropReason, Reason};
 use rds_text::escape;
 use strum::IntoEnumIterator;
 
-use crate::events::Totals;
+use crate::events::{Failures, Totals};
 
 /// [`render_detailed`], with every detail at its default.
 pub fn render(report: Report, totals: Totals) -> String {
-    render_detailed(report.into(), totals)
+    let exact = |counts: BTreeMap<DropReason, u64>| {
+        counts.into_iter().map(|(reason, count)| (reason.into(), count)).collect()
+    };
+    let failures =
+        Failures { drops: exact(totals.drops), failed_connects: exact(totals.failed_connects) };
+    render_detailed(report.into(), failures)
 }
 
 /// The text of one scrape.
-pub fn render_detailed(report: DetailedReport, totals: Totals) -> String {
+pub fn render_detailed(report: DetailedReport, failures: Failures) -> String {
     let mut registry = Registry::with_prefix("rdsd");
-    registry.register_collector(Box::new(Snapshot { report, totals }));
+    registry.register_collector(Box::new(Snapshot { report, failures }));
     let mut text = String::new();
     prometheus_text::encode(&mut text, &registry).expect("a String takes any text");
     text
@@ -39,6 +44,7 @@ type Column<T> = (&'static str, MetricType, &'static str, fn(&T) -> Option<f64>)
 #[rustfmt::skip]
 const PER_CONNECTION: &[Column<DetailedConnection>] = &[
     ("connection_up", Gauge, "Whether the connection carries messages.", |c| flag(c.state == ConnectionState::Up)),
+    ("connection_encrypted", Gauge, "Whether TLS protects it, while it has a link.", |c| c.link.as_ref().and(flag(c.details.tls.is_some()))),
     ("connection_paused", Gauge, "Whether reading is paused for an overrun port.", |c| flag(c.paused)),
     ("connection_congested_ports", Gauge, "The peer's congested ports.", |c| Some(c.congested_ports.into())),
     ("connection_queued_bytes", Gauge, "Bytes not yet acknowledged.", |c| amount(c.queued_bytes)),
@@ -67,6 +73,10 @@ fn flag(set: bool) -> Option<f64> {
 
 fn amount(number: u64) -> Option<f64> {
     Some(number as f64)
+}
+
+fn unix_seconds(date: &str) -> Option<f64> {
+    Some(humantime::parse_rfc3339(date).ok()?.duration_since(UNIX_EPOCH).ok()?.as_secs_f64())
 }
 
 /// Path 0 has no label for that, so a connection's series stay the same when it gains paths.
@@ -107,23 +117,18 @@ impl Output<'_> {
     }
 
     /// Reasons that have not happened are 0, or `increase()` would miss the first of each.
-    fn by_reason(
-        &mut self,
-        name: &str,
-        help: &str,
-        counts: &BTreeMap<DropReason, u64>,
-    ) -> fmt::Result {
-        let sample = |reason: DropReason| {
+    fn by_reason(&mut self, name: &str, help: &str, counts: &BTreeMap<Reason, u64>) -> fmt::Result {
+        let sample = |reason: Reason| {
             ([("reason", reason.to_string())], counts.get(&reason).map_or(0.0, |&n| n as f64))
         };
-        self.family((name, Counter, help), DropReason::iter().map(sample))
+        self.family((name, Counter, help), Reason::iter().map(sample))
     }
 }
 
 #[derive(Debug)]
 struct Snapshot {
     report: DetailedReport,
-    totals: Totals,
+    failures: Failures,
 }
 
 impl Collector for Snapshot {
@@ -149,10 +154,13 @@ impl Snapshot {
         let DetailedReport { daemon, counters, listeners, .. } = &self.report;
         let version = [("version", daemon.version.clone())];
         out.family(("build_info", Gauge, "The daemon's release."), [(version, 1.0)])?;
-        let started = humantime::parse_rfc3339(&daemon.started_at).ok();
-        let started =
-            started.and_then(|at| Some(at.duration_since(UNIX_EPOCH).ok()?.as_secs_f64()));
+        let started = unix_seconds(&daemon.started_at);
         out.single(("start_time_seconds", Gauge, "When the daemon started."), started)?;
+        let expiries = daemon.details.tls.iter().flat_map(|tls| &tls.expires_at);
+        let expiries =
+            expiries.filter_map(|(file, at)| Some(([("file", file.clone())], unix_seconds(at)?)));
+        let about = "When the certificate or its CA expires, or the revocation list is due.";
+        out.family(("tls_expiry_timestamp_seconds", Gauge, about), expiries)?;
         let samples = listeners.iter().map(|listener| {
             let labels = [
                 ("local", listener.address.to_string()),
@@ -161,11 +169,11 @@ impl Snapshot {
             (labels, listener.waiting.is_none().into())
         });
         out.family(("listener_up", Gauge, "Whether the address takes connections."), samples)?;
-        out.by_reason("drops", "Drops of connections that were up.", &self.totals.drops)?;
+        out.by_reason("drops", "Drops of connections that were up.", &self.failures.drops)?;
         out.by_reason(
             "failed_connects",
             "Failed attempts to connect.",
-            &self.totals.failed_connects,
+            &self.failures.failed_connects,
         )?;
         counters.iter().try_for_each(|(name, &value)| {
             out.single(

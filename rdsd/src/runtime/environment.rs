@@ -6,6 +6,7 @@ use anyhow::anyhow;
 use nix::sys::epoll::{Epoll, EpollCreateFlags};
 use rds_proto::TransportKind;
 use rds_proto::transport::Transport;
+use rds_transport_tls::TlsTransport;
 use strum::IntoEnumIterator;
 
 use super::clock::HostClock;
@@ -14,7 +15,7 @@ use crate::config::{Config, ExtendedConfig};
 use crate::datapath::heuristics::Heuristic;
 use crate::engine::{Engine, Environment};
 use crate::events::Hub;
-use crate::links::Transports;
+use crate::links::{Backend, Transports};
 use crate::state::Folder;
 
 /// Names heuristics to turn off, so that the benchmark can measure what each gains.
@@ -44,6 +45,27 @@ impl Engine {
         hub: Hub,
         given: Vec<(TransportKind, Box<dyn Transport>)>,
     ) -> anyhow::Result<Self> {
+        let given = given.into_iter().map(|(kind, transport)| (kind, Box::new(transport) as _));
+        Self::start_with_backends(config, folder, hub, given.collect())
+    }
+
+    /// The same, with a stand-in for TCP that gets TLS around its links, as TCP does.
+    pub fn start_over(
+        config: ExtendedConfig,
+        folder: Folder,
+        hub: Hub,
+        tcp: impl Transport + 'static,
+    ) -> anyhow::Result<Self> {
+        let backend = Box::new(TlsTransport::new(tcp));
+        Self::start_with_backends(config, folder, hub, vec![(TransportKind::Tcp, backend)])
+    }
+
+    fn start_with_backends(
+        config: ExtendedConfig,
+        folder: Folder,
+        hub: Hub,
+        given: Vec<(TransportKind, Box<dyn Backend>)>,
+    ) -> anyhow::Result<Self> {
         let without =
             parse_heuristics(&std::env::var_os(WITHOUT).unwrap_or_default().to_string_lossy())?;
         without.iter().for_each(|name| tracing::info!("{WITHOUT} has turned {name} off"));
@@ -51,7 +73,7 @@ impl Engine {
         let watched = Rc::clone(&epoll);
         let mut transports =
             Transports::new(move |kind, config| transports::make(kind, config, &watched));
-        given.into_iter().for_each(|(kind, transport)| transports.add(kind, Box::new(transport)));
+        given.into_iter().for_each(|(kind, backend)| transports.add(kind, backend));
         let (clock, random) = (Box::new(HostClock::new()), fastrand::Rng::new());
         Self::new(config, folder, hub, Environment { clock, random, transports, epoll, without })
     }

@@ -3,7 +3,7 @@
 use std::panic;
 use std::process::ExitCode;
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
 use clap::Parser;
@@ -29,7 +29,7 @@ const MISCONFIGURED: u8 = 2;
 pub fn main() -> ExitCode {
     limits::survive_large_files();
     let cli = Cli::parse();
-    let config = match cli.load_extended() {
+    let config = match load(&cli) {
         Ok(config) => config,
         Err(error) => {
             eprintln!("rdsd: {error}");
@@ -52,6 +52,19 @@ pub fn main() -> ExitCode {
             if error.is::<config::Error>() { MISCONFIGURED.into() } else { ExitCode::FAILURE }
         }
     }
+}
+
+/// The configuration. `--check-config` also reads the files that the engine would.
+fn load(cli: &Cli) -> Result<ExtendedConfig, config::Error> {
+    let config = cli.load_extended()?;
+    if cli.check_config
+        && let Some(credentials) = config.added.tls.load()?
+    {
+        for warning in config.tls_warnings(&credentials, SystemTime::now()) {
+            eprintln!("rdsd: warning: {}", rds_text::escape(&warning));
+        }
+    }
+    Ok(config)
 }
 
 /// `None` if there is no thread for it, which `tracing-appender` reports only by panicking.
@@ -142,5 +155,7 @@ async fn stop(engine: &Handle) {
         }
     };
     let _ = tokio::time::timeout(STOP_TIMEOUT, ended).await;
+    engine.with(Engine::finish_audit);
+    logging::report_gap();
     tracing::info!("stopped");
 }

@@ -5,6 +5,7 @@ use rds_proto::TransportKind;
 use rds_proto::transport::{ListenError, Transport};
 use rds_transport_ib::{IbTransport, Settings};
 use rds_transport_tcp::TcpTransport;
+use rds_transport_tls::TlsTransport;
 
 use crate::config::{Config, Error};
 use crate::links::Backend;
@@ -20,7 +21,7 @@ pub(super) fn make(
 ) -> Result<Box<dyn Backend>, ListenError> {
     let make = || {
         let mut backend: Box<dyn Backend> = match kind {
-            TransportKind::Tcp => Box::new(TcpTransport::new(config.tcp.port)?),
+            TransportKind::Tcp => Box::new(TlsTransport::new(TcpTransport::new(config.tcp.port)?)),
             _ => Box::new(IbTransport::new(kind, rdma_settings(config))?),
         };
         epoll.add(backend.transport().descriptor(), EpollEvent::new(EpollFlags::EPOLLIN, TOKEN))?;
@@ -29,10 +30,14 @@ pub(super) fn make(
     make().map_err(|error| ListenError::Fatal(format!("{error:#}")))
 }
 
-impl Backend for TcpTransport {
+impl<T: Transport + 'static> Backend for TlsTransport<T> {
     #[inline]
     fn transport(&mut self) -> &mut dyn Transport {
         self
+    }
+
+    fn tls(&mut self) -> Option<&mut TlsTransport<dyn Transport>> {
+        Some(self)
     }
 }
 

@@ -27,6 +27,15 @@ pub struct Credentials {
     pub pid: u32,
 }
 
+impl Credentials {
+    /// The name of its process, or nothing if the daemon cannot see that.
+    pub(crate) fn command(self) -> Vec<u8> {
+        let mut line = std::fs::read(format!("/proc/{}/comm", self.pid)).unwrap_or_default();
+        line.pop();
+        line
+    }
+}
+
 /// Names a socket for as long as the state folder lasts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SocketNumber(pub(crate) u64);
@@ -61,6 +70,7 @@ impl Socket {
         folder: &Folder,
         number: u64,
         owner: Credentials,
+        groups: &[u32],
         defaults: &config::Socket,
     ) -> io::Result<(Self, Opened)> {
         let descriptor =
@@ -70,8 +80,7 @@ impl Socket {
         net::bind(&descriptor, &folder.descriptor_address(number)?)?;
         let (cookie, inode) =
             (sockopt::socket_cookie(&descriptor)?, rustix::fs::fstat(&descriptor)?.st_ino);
-        let mut comm = std::fs::read(format!("/proc/{}/comm", owner.pid)).unwrap_or_default();
-        comm.pop();
+        let mut comm = owner.command();
         comm.resize(16, 0);
 
         let fill = |page: &DaemonPage| {
@@ -83,13 +92,15 @@ impl Socket {
             page.namespace.store(*NAMESPACE, Relaxed);
             page.uid.store(owner.uid, Relaxed);
             page.pid.store(owner.pid, Relaxed);
+            page.set_groups(groups);
             for (word, bytes) in page.comm.iter().zip(comm.as_chunks().0) {
                 word.store(u64::from_ne_bytes(*bytes), Relaxed);
             }
         };
         let client = create_client_file(folder, number)?;
-        let (id, idle) = (Kind::Daemon.of(number), StateFile::<DaemonPage>::IDLE);
-        let page = StateFile::create(folder, id, DaemonPage::IDLE_LEN, &idle, fill)?;
+        let (id, mut reserved) = (Kind::Daemon.of(number), StateFile::<DaemonPage>::IDLE.to_vec());
+        reserved.extend(DaemonPage::extra_room_for_groups(groups.len()));
+        let page = StateFile::create(folder, id, DaemonPage::IDLE_LEN, &reserved, fill)?;
         let mut socket = Self::new(client, page);
         socket.connect_bell(folder)?;
         let files = folder.open_for_client(number)?;

@@ -15,7 +15,7 @@ mod watch;
 mod watchers;
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::ops::Index;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -27,7 +27,6 @@ pub(crate) use maps::CongestionMaps;
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 use polled::Polled;
 use rds_proto::grants::{Ledger, Level};
-use rds_proto::ports::FIRST_EPHEMERAL;
 use rds_proto::{Time, TransportKind};
 use reaper::Reaper;
 pub(crate) use receive::{PREFIX as INCOMING_PREFIX, Placement, Target, incoming};
@@ -166,13 +165,6 @@ impl Sockets {
         self.recount(id);
         self.watch(id, now);
         Ok(id)
-    }
-
-    /// An ephemeral port of `ip` that no socket has.
-    pub(crate) fn free_port(&self, ip: IpAddr, random: &mut fastrand::Rng) -> Option<u16> {
-        let start = random.u16(FIRST_EPHEMERAL..);
-        let mut ports = (start..=u16::MAX).chain(FIRST_EPHEMERAL..start);
-        ports.find(|&port| self.bound_to((ip, port).into()).is_none())
     }
 
     /// The address must be free.

@@ -102,6 +102,41 @@ fn the_old_tools_command_the_daemon_and_follow_its_events() {
     assert!(tables.contains(&far.to_string()) && tables.contains("user_reset"), "{tables}");
 }
 
+/// No refusal of the release's protocol is `EACCES` to its library, and this is the nearest.
+#[test]
+fn the_old_preload_library_gives_eperm_for_a_reserved_port() {
+    let rules = "[{ ports = 7000, users = [] }]";
+    let daemon = with_old_clients(Current).set("ports.rules", rules).start();
+    let mut steps = daemon.preloaded(rds_tests::c_program("rds-steps"));
+    steps.arg(daemon.address().to_string()).args(["open", "bind=7001", "open", "bind=7000"]);
+    assert_eq!(Process::spawn(&mut steps).wait().stdout, "bind: EPERM\n");
+    assert_eq!(counter(&daemon, "bind_denied"), 1);
+}
+
+#[test]
+fn a_socket_from_before_an_upgrade_has_a_user_and_no_groups() {
+    let (uid, gid) = (nix::unistd::geteuid(), nix::unistd::getegid());
+    let mut daemon = with_old_clients(Released).start();
+    let programs = [7000, 7001].map(|port| {
+        let mut steps = daemon.preloaded(rds_tests::c_program("rds-steps"));
+        steps.arg(daemon.address().to_string()).args(["open", "wait=open"]);
+        let program = Process::spawn(steps.arg(format!("bind={port}")));
+        program.wait_for_output("wait: open");
+        program
+    });
+    daemon.stop();
+    let rules =
+        format!("{{ ports = 7000, users = [{uid}] }}, {{ ports = 7001, groups = [{gid}] }}");
+    std::fs::write(daemon.config_path(), format!("ports.rules = [{rules}]")).unwrap();
+    daemon.launch_upgraded();
+    let outputs = programs.map(|mut program| {
+        program.signal(Signal::SIGUSR1);
+        program.wait().stdout
+    });
+    assert_eq!(outputs, ["wait: open\n", "wait: open\nbind: EPERM\n"]);
+    wait_until("the cause in the log", || daemon.log().contains("did not record its groups"));
+}
+
 fn run_through_an_upgrade(end: fn(&mut Daemon)) {
     let [mut a, mut b] = pair([Released; 2]);
     let mut stream = bench(&a, &b, "stream -s 8..64KiB -t 1h --rate 1000");

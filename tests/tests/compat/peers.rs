@@ -2,7 +2,8 @@
 
 use rds_tests::Build::{self, Current, Released};
 use rds_tests::audit::Stream;
-use rds_tests::{Daemon, Process, run};
+use rds_tests::certificates::Authority;
+use rds_tests::{Daemon, Process, address_pair, run};
 
 use crate::support::*;
 
@@ -64,5 +65,25 @@ fn pings_congestion_and_undelivered_reports_pass_both_ways() {
             let refused = Process::spawn(&mut hello).wait();
             assert!(refused.stderr.contains("ConnectionRefused"), "{refused}");
         }
+    }
+}
+
+#[test]
+fn a_host_with_tls_on_talks_to_the_old_daemon_only_while_it_lists_it() {
+    let (lower, higher) = address_pair();
+    for (old, new) in [(lower, higher), (higher, lower)] {
+        let listing = with_old_clients(Current).set("tls.plaintext_peers", old);
+        let (old, new) = (
+            with_old_clients(Released).listen(old).start(),
+            Authority::new("ours").start(listing, new),
+        );
+        let audits = Audits::start(&old, &new);
+        run(&mut tool(&new, "rds-ctl set tls.plaintext_peers=[]"));
+        // The old tools show a reason that they do not know.
+        new.wait_for_drop(old.address(), "tls_plain_refused");
+        run(&mut tool(&new, &format!("rds-ctl set tls.plaintext_peers={}", old.address())));
+        Audits::flow([&old, &new]);
+        assert_known_as_rdsd(&old, &new);
+        audits.finish();
     }
 }

@@ -117,7 +117,7 @@ fn a_stopped_peer_gives_hb_timeout_and_traffic_resumes() {
     assert_eq!(receive(&far), b"before");
     near.flush().unwrap();
 
-    let mut events = rds_client::Daemon::at(a.socket()).unwrap().subscribe().unwrap();
+    let mut events = a.control().subscribe().unwrap();
     b.signal(Signal::SIGSTOP);
     let stopped = Instant::now();
     let queued = fill(|message| near.try_send_to(message, address_of(&far)), SendError::Full);

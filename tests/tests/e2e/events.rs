@@ -9,10 +9,6 @@ use rds_tests::{Daemon, TIMEOUT, Traffic, address, wait_until};
 /// More than a Unix socket's buffer holds, however they are batched.
 const FLOOD: u64 = 4000;
 
-fn control(daemon: &Daemon) -> rds_client::Daemon {
-    rds_client::Daemon::at(daemon.socket()).unwrap()
-}
-
 fn next(events: &mut Events) -> EventKind {
     events.recv(Some(TIMEOUT)).unwrap().expect("no event came").kind
 }
@@ -29,7 +25,7 @@ fn change(control: &mut rds_client::Daemon, number: u64) {
 #[test]
 fn a_subscriber_hears_of_connections_and_congestion() {
     let (a, b) = Daemon::pair();
-    let events = &mut control(&a).subscribe().unwrap();
+    let events = &mut a.control().subscribe().unwrap();
     assert_eq!(events.wait(1, Duration::from_millis(10)).unwrap(), []);
 
     let (sender, receiver, absent) = (b.bind(0), a.bind(4000), address());
@@ -43,7 +39,7 @@ fn a_subscriber_hears_of_connections_and_congestion() {
     receiver.recv(&mut [0; 20_000]).unwrap();
     until(events, |event| *event == congestion(false));
 
-    control(&a).reset(a.address(), None, None).unwrap();
+    a.control().reset(a.address(), None, None).unwrap();
     until(
         events,
         |event| matches!(event, EventKind::Drop { reason, detail, .. } if reason == "user_reset" && !detail.is_empty()),
@@ -61,11 +57,11 @@ fn a_stopped_subscriber_is_told_exactly_what_it_missed_while_traffic_runs() {
     let (a, b) = (quiet().start(), quiet().start());
     let stream = Traffic::start(&a, &b);
     stream.flows();
-    let mut ctl = control(&a);
+    let mut ctl = a.control();
     // Traffic can cause events too, so a subscriber with room for them all says what there was.
     let [mut witness, mut stopped] = [65536, 16].map(|room| {
         ctl.set(&[format!("events.queue={room}")]).unwrap();
-        control(&a).subscribe().unwrap()
+        a.control().subscribe().unwrap()
     });
     let mark = EventKind::Config { keys: vec!["spin.max".into()] };
     ctl.set(&["spin.max=1us".into()]).unwrap();
@@ -100,9 +96,9 @@ fn a_stopped_subscriber_is_told_exactly_what_it_missed_while_traffic_runs() {
 #[test]
 fn a_subscriber_that_takes_no_notice_is_closed_and_counted() {
     let daemon = Daemon::builder().set("log.level", "warn").set("events.timeout", "200ms").start();
-    let mut ctl = control(&daemon);
+    let mut ctl = daemon.control();
     let (mut dead, mut reading) =
-        (control(&daemon).subscribe().unwrap(), control(&daemon).subscribe().unwrap());
+        (daemon.control().subscribe().unwrap(), daemon.control().subscribe().unwrap());
     for number in 0..FLOOD {
         change(&mut ctl, number);
         assert!(matches!(next(&mut reading), EventKind::Config { .. }));

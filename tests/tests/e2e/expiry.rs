@@ -47,7 +47,7 @@ pub fn with_frozen_peer() -> (Daemon, Daemon, RdsSocket) {
 
 #[track_caller]
 pub fn wait_until_written(daemon: &Daemon) {
-    let mut control = rds_client::Daemon::at(daemon.socket()).unwrap();
+    let mut control = daemon.control();
     wait_until("the message to be written", || {
         !control.report_with_queues().unwrap().queues.unwrap().retransmit.is_empty()
     });

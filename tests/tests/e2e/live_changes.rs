@@ -12,10 +12,6 @@ use rds_tests::{Daemon, Process, Signal, TIMEOUT, Traffic, address, binary, run,
 
 const RDS_PORT: u16 = 16385;
 
-fn control(daemon: &Daemon) -> rds_client::Daemon {
-    rds_client::Daemon::at(daemon.socket()).unwrap()
-}
-
 fn set(control: &mut rds_client::Daemon, assignments: &[&str]) -> Result<Vec<String>, String> {
     let assignments: Vec<_> = assignments.iter().map(|&text| text.to_owned()).collect();
     control
@@ -41,7 +37,7 @@ fn descriptors(daemon: &Daemon) -> BTreeMap<u32, std::path::PathBuf> {
 fn accepted_changes_take_effect_and_lose_nothing() {
     let (a, b) = Daemon::pair();
     let streams = [Traffic::start(&a, &b), Traffic::start(&b, &a)];
-    let (mut ctl, mut events) = (control(&a), control(&a).subscribe().unwrap());
+    let (mut ctl, mut events) = (a.control(), a.control().subscribe().unwrap());
     let (own, extra, scrape) = (a.address(), address(), address());
     let flows = || streams.iter().for_each(Traffic::flows);
     flows();
@@ -91,10 +87,10 @@ fn a_shorter_heartbeat_reaches_connections_that_exist() {
         || Daemon::builder().set("heartbeat.timeout", "2h").set("heartbeat.interval", "1h");
     let (a, mut b) = (patient().start(), patient().start());
     Traffic::start(&a, &b).finish();
-    set(&mut control(&a), &["heartbeat.interval=20ms", "heartbeat.timeout=500ms"]).unwrap();
+    set(&mut a.control(), &["heartbeat.interval=20ms", "heartbeat.timeout=500ms"]).unwrap();
     b.signal(Signal::SIGSTOP);
     wait_until("hb_timeout", || {
-        control(&a).report().unwrap().connections.iter().any(|c| c.drops.contains_key("hb_timeout"))
+        a.control().report().unwrap().connections.iter().any(|c| c.drops.contains_key("hb_timeout"))
     });
 }
 
@@ -103,7 +99,7 @@ fn a_peer_that_is_barred_and_allowed_again_loses_nothing() {
     let (a, b) = Daemon::pair();
     let stream = Traffic::start(&b, &a);
     stream.flows();
-    let mut ctl = control(&a);
+    let mut ctl = a.control();
     set(&mut ctl, &[&format!("peers.allow={}", address())]).unwrap();
     wait_until("the peer to be turned away", || {
         ctl.report().unwrap().listeners[0].failures.contains_key("peer_refused")
@@ -118,7 +114,7 @@ fn a_refused_change_leaves_everything_as_it_was() {
     let (a, b) = (slow().start(), slow().start());
     let stream = Traffic::start(&a, &b);
     stream.flows();
-    let mut ctl = control(&a);
+    let mut ctl = a.control();
     let (own, free, spare, taken) = (a.address(), address(), address(), address());
     let _holder = TcpListener::bind((taken, RDS_PORT)).unwrap();
     let (before, drops) =
@@ -165,9 +161,9 @@ fn a_refused_change_leaves_everything_as_it_was() {
 fn reload_and_sighup_read_the_file_again() {
     let mut daemon =
         Daemon::builder().config("socket.linger = '5s'").set("events.queue", 7).start();
-    let mut ctl = control(&daemon);
+    let mut ctl = daemon.control();
     let path = daemon.config_path();
-    let get = |daemon: &Daemon, key: &str| control(daemon).get(Some(key)).unwrap()[key].clone();
+    let get = |daemon: &Daemon, key: &str| daemon.control().get(Some(key)).unwrap()[key].clone();
 
     fs::write(&path, "socket.linger = '6s'\nevents.queue = 8").unwrap();
     assert_eq!(ctl.reload().unwrap(), [("socket.linger".into(), "6s".into())].into());

@@ -16,12 +16,12 @@ fn has_promtool() -> bool {
     found
 }
 
-fn scrape(at: IpAddr) -> String {
+pub(crate) fn scrape(at: IpAddr) -> String {
     run(Command::new("curl").args(["-sSf", "--noproxy", "*", &format!("http://{at}:9385/metrics")]))
 }
 
 #[track_caller]
-fn value(scrape: &str, series: &str) -> u64 {
+pub(crate) fn value(scrape: &str, series: &str) -> u64 {
     let found = scrape.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' '));
     found.unwrap_or_else(|| panic!("no {series} in {scrape}")).parse::<f64>().unwrap() as u64
 }

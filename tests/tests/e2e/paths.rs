@@ -20,12 +20,8 @@ fn pair(netns: Option<&Netns>, paths: [u8; 2]) -> [Daemon; 2] {
     })
 }
 
-fn control(daemon: &Daemon) -> rds_client::Daemon {
-    rds_client::Daemon::at(daemon.socket()).unwrap()
-}
-
 fn paths(daemon: &Daemon) -> Vec<DetailedConnection> {
-    control(daemon).detailed_report(false).unwrap().connections
+    daemon.control().detailed_report(false).unwrap().connections
 }
 
 /// A stream on each port, half of them each way.
@@ -113,10 +109,10 @@ fn streams_stay_in_order_and_move_when_the_count_changes() {
     let streams = streams(&daemons, "-m 2048");
     wait_for_traffic(&daemons[0], 1);
     for count in [8, 2, 5, 1] {
-        control(&daemons[0]).set(&[format!("tcp.paths={count}")]).unwrap();
+        daemons[0].control().set(&[format!("tcp.paths={count}")]).unwrap();
         daemons.iter().for_each(|daemon| wait_for_traffic(daemon, count));
     }
-    control(&daemons[0]).set(&["tcp.paths=8".to_owned()]).unwrap();
+    daemons[0].control().set(&["tcp.paths=8".to_owned()]).unwrap();
     wait_for_traffic(&daemons[0], 8);
     daemons[1].kill();
     daemons[1].launch();

@@ -66,7 +66,7 @@ pub fn wipe(daemon: &Daemon) {
 
 #[track_caller]
 pub fn report(daemon: &Daemon) -> Report {
-    rds_client::Daemon::at(daemon.socket()).unwrap().report().unwrap()
+    daemon.control().report().unwrap()
 }
 
 pub fn send_error(error: &io::Error) -> Option<SendError> {

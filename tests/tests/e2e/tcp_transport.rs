@@ -37,7 +37,7 @@ fn dial(to: IpAddr) -> TcpStream {
 
 /// A child that another test is starting holds copies of our sockets for a moment, which would
 /// keep a closed listener open. So the caller runs again, alone in a process of its own.
-fn alone() -> bool {
+pub(crate) fn alone() -> bool {
     let alone = std::env::var_os("RDS_ALONE").is_some();
     if !alone {
         let mut test = Command::new(std::env::current_exe().unwrap());

@@ -44,13 +44,14 @@ impl Session {
     pub(super) fn open(
         request: &Request,
         client: Credentials,
+        groups: &[u32],
         engine: &Handle,
     ) -> Result<Self, Refusal> {
         let &Request::Plain { bind, send_buffer, receive_buffer, report_undelivered } = request
         else {
             return Err(RefusalCode::Invalid.because("expected a `plain` request"));
         };
-        let opened = engine.with(|engine| engine.open_socket(client))?;
+        let opened = engine.with(|engine| engine.open_socket_with_groups(client, groups))?;
         let number = opened.number;
         let socket = Endpoint::from_new_files(&opened.files, None)
             .and_then(|endpoint| AsyncEndpoint::new(endpoint, opened.descriptor))

@@ -68,7 +68,7 @@ fn a_dead_peer_that_nobody_needs_is_left_alone_until_the_next_send() {
     for (daemon, mut peer) in cases {
         // With these delays, only an attempt that the send itself causes can succeed.
         let delays = ["reconnect.max_delay=1h", "reconnect.min_delay=1h"].map(String::from);
-        rds_client::Daemon::at(daemon.socket()).unwrap().set(&delays).unwrap();
+        daemon.control().set(&delays).unwrap();
         peer.launch();
         let (sender, reader) = (daemon.bind(0), peer.bind(0));
         sender.send_to(b"again", address_of(&reader)).unwrap();

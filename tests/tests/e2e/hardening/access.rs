@@ -78,7 +78,7 @@ fn resets_and_changes_need_root_or_the_daemons_user() {
 
     for (uid, answer) in [(0, None), (SERVICE, None), (STRANGER, Some(RefusalCode::NotPermitted))] {
         // The daemon's group is no privilege.
-        let mut control = as_user(&daemon, uid, SERVICE, || control(&daemon));
+        let mut control = as_user(&daemon, uid, SERVICE, || daemon.control());
         assert_eq!(refusal(control.reset(daemon.address(), None, None)), answer, "user {uid}");
         assert_eq!(refusal(control.set(&["socket.linger=5s".into()])), answer, "user {uid}");
         assert_eq!(refusal(control.reload()), answer, "user {uid}");
@@ -104,7 +104,7 @@ fn a_client_can_neither_read_anothers_messages_nor_use_its_port() {
         }
         let taken = RdsSocket::bind_at(daemon.socket(), victim.name()).unwrap_err();
         assert_eq!(taken.kind(), ErrorKind::AddrInUse);
-        let report = control(&daemon).report_with_queues().unwrap();
+        let report = daemon.control().report_with_queues().unwrap();
         assert!(!serde_json::to_string(&report).unwrap().contains("secret"));
 
         let (forged, mut channel) =

@@ -30,7 +30,7 @@ fn upset(cycle: u32, a: &mut Daemon, b: &mut Daemon) {
         victim.kill();
         victim.launch();
     } else if cycle % 20 == 19 {
-        control(victim).reset(victim.address(), None, None).unwrap();
+        victim.control().reset(victim.address(), None, None).unwrap();
     }
 }
 

@@ -8,17 +8,32 @@ use std::time::Duration;
 
 use rds_client::RdsSocket;
 use rds_client::control::ConnectionState;
-use rds_tests::{Daemon, Netns, Process, Signal, address, scale, skip, wait_for, wait_until};
+use rds_tests::certificates::Authority;
+use rds_tests::{
+    Daemon, Netns, Process, Signal, address, address_pair, scale, skip, wait_for, wait_until,
+};
 
 use super::support::*;
 
 #[test]
 fn audited_streams_survive_random_faults() {
     let Some(netns) = Netns::new() else { return };
+    let (a, b) = pair(Daemon::builder().netns(&netns));
+    survive_random_faults(&netns, a, b);
+}
+
+#[test]
+fn audited_streams_survive_random_faults_over_tls() {
+    let Some(netns) = Netns::new() else { return };
+    let (authority, (a, b)) = (Authority::new("faults"), address_pair());
+    let [a, b] = [a, b].map(|address| authority.start(Daemon::builder().netns(&netns), address));
+    survive_random_faults(&netns, a, b);
+}
+
+fn survive_random_faults(netns: &Netns, a: Daemon, b: Daemon) {
     let seed = scale("RDS_SEED", fastrand::u64(..));
     println!("RDS_SEED={seed}");
     let mut random = fastrand::Rng::with_seed(seed);
-    let (a, b) = pair(Daemon::builder().netns(&netns));
     let audits = Audits::start(&a, &b, ["-r 5000 -m 4096", "-r 200 -m 300000"]);
     let (mut daemons, mut made) = ([a, b], [0u64; 4]);
     let faults = scale("RDS_FAULTS", 100);

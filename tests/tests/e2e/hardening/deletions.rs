@@ -85,7 +85,7 @@ fn files_that_the_daemon_deletes_or_replaces_itself_are_no_loss() {
     let (sender, reader) = (daemon.bind(0), peer.bind(0));
     expect_no_more(&sender, &reader);
     drop(daemon.bind(0));
-    move_the_log(&daemon, &mut control(&daemon), &mut peer, (&sender, &reader));
+    move_the_log(&daemon, &mut daemon.control(), &mut peer, (&sender, &reader));
 
     // Files are checked in the order of their numbers, so a false alarm would come first.
     let _newest = daemon.bind(0);

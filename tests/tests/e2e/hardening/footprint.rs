@@ -96,12 +96,12 @@ fn an_idle_socket_or_connection_costs_at_most_64_kib_at_any_scale() {
 /// One round of everything that makes and ends state in `daemon`. Nothing stays behind.
 fn churn(round: u32, daemon: &Daemon, peer: &Daemon, absent: SocketAddr) {
     let (sockets, remote) = ([(); 4].map(|()| daemon.bind(0)), peer.bind(0));
-    let _subscriber = control(daemon).subscribe().unwrap();
+    let _subscriber = daemon.control().subscribe().unwrap();
     let len = 1 << fastrand::u8(2..18);
     for (from, to) in [(&sockets[0], &remote), (&remote, &sockets[1]), (&sockets[1], &sockets[2])] {
         send_all(from, name(to), round..round + 3, len);
         if fastrand::u8(..30) == 0 {
-            control(daemon).reset(daemon.address(), None, None).unwrap();
+            daemon.control().reset(daemon.address(), None, None).unwrap();
         }
         expect_all(to, round..round + 3, len);
     }

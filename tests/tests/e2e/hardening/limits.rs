@@ -24,8 +24,8 @@ fn sockets_and_clients_are_limited_for_each_user() {
     assert_names(try_bind(&daemon), "limits.sockets_per_user (3)");
     wait_for_log(&daemon, "limits.sockets_per_user");
 
-    let clients: Vec<_> = (0..40).map(|_| control(&daemon)).collect();
-    assert_names(control(&daemon).report(), "limits.clients_per_user (20)");
+    let clients: Vec<_> = (0..40).map(|_| daemon.control()).collect();
+    assert_names(daemon.control().report(), "limits.clients_per_user (20)");
     expect_no_more(&sockets[0], &sockets[1]);
     if is_root("acting as another user") {
         as_user(&daemon, 61_001, 61_001, || try_bind(&daemon)).unwrap();

@@ -41,7 +41,7 @@ fn a_blackhole_is_named_within_5_s_and_traffic_resumes_within_2_s() {
     let (a, b) = (daemon_in(&here), daemon_in(&there));
     let streams = [Traffic::start(&a, &b), Traffic::start(&b, &a)];
     streams.iter().for_each(Traffic::flows);
-    let mut events = [&a, &b].map(|daemon| control(daemon).subscribe().unwrap());
+    let mut events = [&a, &b].map(|daemon| daemon.control().subscribe().unwrap());
 
     here.blackhole(true);
     let start = Instant::now();
@@ -50,7 +50,7 @@ fn a_blackhole_is_named_within_5_s_and_traffic_resumes_within_2_s() {
     let named = start.elapsed();
     // The end falls anywhere between two attempts.
     sleep(Duration::from_millis(fastrand::u64(20_000..22_000)).saturating_sub(named));
-    let mut controls = [&a, &b].map(control);
+    let mut controls = [&a, &b].map(Daemon::control);
     let mut received =
         || controls.each_mut().map(|c| c.report().unwrap().counters["recv_messages"]);
     let before = received();

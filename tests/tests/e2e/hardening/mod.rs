@@ -14,4 +14,4 @@ mod liveness;
 mod losses;
 mod restarts;
 mod shortages;
-mod support;
+pub(crate) mod support;

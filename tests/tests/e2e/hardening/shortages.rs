@@ -30,8 +30,8 @@ fn a_daemon_without_descriptors_says_so_keeps_its_streams_and_recovers() {
         }
     };
     assert!(refused.to_string().contains("Too many open files"), "{refused}");
-    let clients: Vec<_> = (0..20).map(|_| control(&daemon)).collect();
-    let refused = control(&daemon).report().unwrap_err();
+    let clients: Vec<_> = (0..20).map(|_| daemon.control()).collect();
+    let refused = daemon.control().report().unwrap_err();
     assert!(refused.to_string().contains("Too many open files"), "{refused}");
     wait_for_log(&daemon, "Too many open files");
 
@@ -52,7 +52,7 @@ fn a_daemon_without_descriptors_says_so_keeps_its_streams_and_recovers() {
 /// Idle clients that take every descriptor that the daemon has free.
 fn take_descriptors(daemon: &Daemon) -> Vec<rds_client::Daemon> {
     let served = || {
-        let mut client = control(daemon);
+        let mut client = daemon.control();
         client.report().is_ok().then_some(client)
     };
     let clients = std::iter::from_fn(served).collect();
@@ -77,7 +77,7 @@ fn reset_without_descriptors(options: DaemonBuilder) {
     for (own, other) in [(lower, higher), (higher, lower)] {
         let daemon = options.clone().listen(own).start();
         let mut peer = Daemon::builder().listen(other).start();
-        let (sender, reader, mut control) = (daemon.bind(0), peer.bind(0), control(&daemon));
+        let (sender, reader, mut control) = (daemon.bind(0), peer.bind(0), daemon.control());
         expect_no_more(&sender, &reader);
         let _idle = take_descriptors(&daemon);
 

@@ -29,12 +29,8 @@ pub fn pair(options: DaemonBuilder) -> (Daemon, Daemon) {
     (options.clone().listen(lower).start(), options.listen(higher).start())
 }
 
-pub fn control(daemon: &Daemon) -> rds_client::Daemon {
-    rds_client::Daemon::at(daemon.socket()).unwrap()
-}
-
 pub fn report(daemon: &Daemon) -> Report {
-    control(daemon).report().unwrap()
+    daemon.control().report().unwrap()
 }
 
 pub fn counter(daemon: &Daemon, name: &str) -> u64 {
@@ -152,10 +148,21 @@ pub fn is_root(needed_for: &str) -> bool {
 
 /// Runs `body` on a thread that has this user and group, and that can see the daemon's socket.
 pub fn as_user<T: Send>(daemon: &Daemon, uid: u32, gid: u32, body: impl FnOnce() -> T + Send) -> T {
+    as_member(daemon, uid, &[gid], body)
+}
+
+/// The same, with supplementary groups after the first.
+pub fn as_member<T: Send>(
+    daemon: &Daemon,
+    uid: u32,
+    groups: &[u32],
+    body: impl FnOnce() -> T + Send,
+) -> T {
     fs::set_permissions(daemon.folder(), Permissions::from_mode(0o755)).unwrap();
-    let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
+    let groups: Vec<_> = groups.iter().map(|&gid| Gid::from_raw(gid)).collect();
+    let (uid, gid) = (Uid::from_raw(uid), groups[0]);
     let changed = move || {
-        set_thread_groups(&[]).unwrap();
+        set_thread_groups(&groups[1..]).unwrap();
         set_thread_res_gid(gid, gid, gid).unwrap();
         set_thread_res_uid(uid, uid, uid).unwrap();
         body()

@@ -10,4 +10,4 @@ mod names;
 mod privileges;
 mod requests;
 mod seccomp;
-mod support;
+pub mod support;

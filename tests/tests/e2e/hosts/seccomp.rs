@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::process::Command;
 
+use rds_tests::certificates::Authority;
 use rds_tests::{Daemon, Signal, Traffic, address, address_pair, run, source};
 
 use super::support::*;
@@ -90,11 +91,14 @@ fn a_refused_call_that_a_new_socket_needs_is_named() {
     }
 }
 
-/// Streams through a reset, a stop, a crash and a reload.
-fn live_a_life(steps: &str) {
+/// Streams through a reset, a stop, a crash and a reload. With an `authority`, it is over TLS.
+fn live_a_life(steps: &str, authority: Option<&Authority>) {
     let (lower, higher) = address_pair();
-    let [mut a, mut b] =
-        [lower, higher].map(|own| after_steps(Daemon::builder().listen(own), steps).start());
+    let builder = || after_steps(Daemon::builder(), steps);
+    let [mut a, mut b] = [lower, higher].map(|own| match authority {
+        Some(authority) => authority.start(builder(), own),
+        None => builder().listen(own).start(),
+    });
     let traffic = Traffic::start(&a, &b);
     exchange(&a, &b);
     a.reset(b.address());
@@ -114,15 +118,18 @@ fn live_a_life(steps: &str) {
 
 #[test]
 fn the_daemon_needs_only_the_listed_calls() {
-    live_a_life(&allow(&DAEMON, &["execveat"]));
+    live_a_life(&allow(&DAEMON, &["execveat"]), None);
+}
+
+#[test]
+fn tls_needs_no_more_calls() {
+    live_a_life(&allow(&DAEMON, &["execveat"]), Some(&Authority::new("seccomp")));
 }
 
 #[test]
 fn the_daemon_does_without_the_calls_that_may_be_refused() {
-    live_a_life(&format!(
-        "refuse={}",
-        system_calls(["vmsplice", "splice", "madvise", "prlimit64"])
-    ));
+    let calls = system_calls(["vmsplice", "splice", "madvise", "prlimit64"]);
+    live_a_life(&format!("refuse={calls}"), None);
 }
 
 #[test]

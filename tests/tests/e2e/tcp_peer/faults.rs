@@ -177,7 +177,7 @@ fn simultaneous_connects_leave_one_connection_and_lose_nothing() {
         for ((daemon, other), socket) in sides.into_iter().zip(&sockets) {
             let together = &together;
             scope.spawn(move || {
-                let mut control = rds_client::Daemon::at(daemon.socket()).unwrap();
+                let mut control = daemon.control();
                 for round in 0..rounds {
                     together.wait();
                     if round > 0 {

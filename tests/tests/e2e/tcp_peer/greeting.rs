@@ -75,8 +75,7 @@ fn no_congestion_event_precedes_up() {
     map[usize::from(PORT) / 8] = 1 << (PORT % 8);
     for greeting in [None, Some(greeting(HIDDEN_GREETING))] {
         let mut scene = Scene::new(false);
-        let mut events =
-            rds_client::Daemon::at(scene.daemon.socket()).unwrap().subscribe().unwrap();
+        let mut events = scene.daemon.control().subscribe().unwrap();
         let mut next = || events.recv(Some(TIMEOUT)).unwrap().expect("no event came").kind;
         // On the second link the daemon knows the peer's generation, which shortens the handshake.
         for congested in [true, false] {

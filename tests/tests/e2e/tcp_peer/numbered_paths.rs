@@ -113,7 +113,7 @@ fn what_path_0_had_queued_comes_before_the_new_paths() {
 fn what_the_other_paths_had_queued_comes_before_path_0_in_a_merge() {
     let (scene, [mut first, mut second], offer) = two_paths();
     pass_barrier(&mut first, offer);
-    let mut control = rds_client::Daemon::at(scene.daemon.socket()).unwrap();
+    let mut control = scene.daemon.control();
     control.set(&["tcp.paths=1".to_owned()]).unwrap();
 
     let offer = until_offer(&mut first, Some(1));

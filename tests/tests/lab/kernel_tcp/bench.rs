@@ -1,10 +1,12 @@
 //! rdsd in guest 1 and kernel RDS in guest 2.
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use rds_client::control::ConnectionReport;
 use rds_tests::audit::figure;
 use rds_tests::lab::{Job, Lab, Remote, out_dir, v4, v6};
 use rds_tests::{Daemon, Finished, Process, Signal, c_program, sh, shell, wait_until};
@@ -152,18 +154,25 @@ pub fn start_with_paths(ends: &[Ends], paths: u8) -> Daemon {
     ends.iter().fold(builder, |builder, ends| builder.listen(ends.rdsd)).start()
 }
 
-/// Starting `rds-info` in a guest takes longer than a fault lasts.
-pub fn control(daemon: &Daemon) -> rds_client::Daemon {
-    rds_client::Daemon::at(daemon.socket()).unwrap()
+/// Leaves out links that the kernel closed before the connection first came up. It does that while
+/// an attempt of its own is open, as happens when both ends start to send at once.
+pub fn real_drops(connection: &ConnectionReport) -> BTreeMap<String, u64> {
+    let mut drops = connection.drops.clone();
+    let first_attempts = connection.history.iter().take_while(|record| !record.was_up);
+    for record in first_attempts.filter(|record| record.reason == "tcp_state_close") {
+        *drops.get_mut(&record.reason).unwrap() -= u64::from(record.count);
+    }
+    drops.retain(|_, count| *count > 0);
+    drops
 }
 
 /// The drops of every connection, as `local reason count`, and their sum.
 pub fn drops(daemon: &Daemon) -> (Vec<String>, u64) {
     let (mut lines, mut sum) = (Vec::new(), 0);
-    let connections = control(daemon).report().unwrap().connections;
+    let connections = daemon.control().report().unwrap().connections;
     assert!(!connections.is_empty(), "there is no connection to have dropped");
     for connection in connections {
-        for (reason, count) in connection.drops {
+        for (reason, count) in real_drops(&connection) {
             lines.push(format!("{} {reason} {count}", connection.local));
             sum += count;
         }
@@ -174,7 +183,7 @@ pub fn drops(daemon: &Daemon) -> (Vec<String>, u64) {
 /// Waits until some more messages have gone each way on every connection.
 #[track_caller]
 pub fn wait_for_traffic(daemon: &Daemon, ends: &[Ends]) {
-    let mut control = control(daemon);
+    let mut control = daemon.control();
     let mut counts = || -> Vec<u64> {
         let connections = control.report().unwrap().connections;
         let both = |ends: &Ends| {

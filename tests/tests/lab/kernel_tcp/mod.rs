@@ -2,11 +2,12 @@
 
 mod bench;
 mod paths;
+mod tls;
 
 use std::thread::sleep;
 use std::time::Duration;
 
-use bench::{Audit, Bench, Ends, Sender, boot, case, control, drops, pass};
+use bench::{Audit, Bench, Ends, Sender, boot, case, drops, pass};
 use bench::{start, tolerate, wait_for_traffic};
 use rds_tests::audit::figure;
 use rds_tests::lab::{Lab, v4, v6};
@@ -20,6 +21,7 @@ fn traffic() {
         case("congestion", || congestion(bench));
         case("clients that overrun an echo server", || overrun(bench));
         case("several paths wanted", || paths::wanted(bench));
+        case("beside hosts that take up TLS", || tls::rollout(bench));
         case("idle", || idle(bench));
     });
 }
@@ -151,7 +153,7 @@ fn kills(bench: &Bench, daemon: &mut Daemon, ends: &[Ends]) {
         1 | 4 | 6 => drop(bench.kernel.sh(kill)),
         _ => {
             for ends in ends {
-                control(daemon).reset(ends.rdsd, Some(ends.kernel), None).unwrap();
+                daemon.control().reset(ends.rdsd, Some(ends.kernel), None).unwrap();
             }
         }
     }));
@@ -215,7 +217,7 @@ fn replace_a_kernel(bench: &Bench) {
     let mut daemon = start(&ends);
     let [from_rdsd, from_kernel] = under_load(bench, &mut daemon, &ends, 1, |daemon, _| {
         wait_until("the paths to be merged", || {
-            let connections = control(daemon).report().unwrap().connections;
+            let connections = daemon.control().report().unwrap().connections;
             connections.iter().filter(|c| c.drops.contains_key("reconfigured")).count()
                 == ends.len()
         });

@@ -8,14 +8,14 @@ use rds_proto::transport::LinkInfo;
 use rds_tests::lab::v4;
 use rds_tests::{Daemon, scale, sh, wait_until};
 
-use super::bench::{Audit, Bench, Ends, Sender, control, drops, pass};
+use super::bench::{Audit, Bench, Ends, Sender, drops, pass};
 use super::bench::{start, start_with_paths, wait_for_traffic};
 
 /// Streams in each direction on each connection. Their ports fall on several paths.
 const STREAMS: usize = 3;
 
 fn paths(daemon: &Daemon, ends: Ends) -> Vec<DetailedConnection> {
-    let all = control(daemon).detailed_report(false).unwrap().connections;
+    let all = daemon.control().detailed_report(false).unwrap().connections;
     all.into_iter().filter(|path| path.local == ends.rdsd).collect()
 }
 
@@ -94,7 +94,7 @@ pub fn through_faults_and_changes(bench: &Bench) {
     // Five is not a power of two, so the kernel gets four. As the lower address it goes on dialling
     // the other four that it once had, and leaves them unused.
     for (merges, setting, counts) in [(1, 5, [4, 8]), (2, 1, [1, 1])] {
-        control(&daemon).set(&[format!("tcp.paths={setting}")]).unwrap();
+        daemon.control().set(&[format!("tcp.paths={setting}")]).unwrap();
         for (ends, count) in ends.into_iter().zip(counts) {
             wait_until("the merge", || {
                 sleep(Duration::from_millis(50));

@@ -35,6 +35,7 @@ fn every_case(device: Device) {
     each_of(&[
         ("memlock", &|| operation::beyond_locked_memory(device)),
         ("allow", &|| operation::allowed_peers(device)),
+        ("tls", &|| operation::plaintext_peers(device)),
         ("adapters", &|| adapters::every_case(device)),
         ("reconnects", &|| faults::reconnects(device)),
         ("requests", &|| requests::keep_running(device)),

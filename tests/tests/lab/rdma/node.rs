@@ -32,7 +32,7 @@ pub fn passive(builder: DaemonBuilder) -> DaemonBuilder {
 
 impl Node {
     pub fn start(builder: DaemonBuilder) -> Self {
-        Self { daemon: builder.start(), faults: None }
+        builder.start().into()
     }
 
     pub fn with_faults(builder: DaemonBuilder) -> Self {
@@ -47,11 +47,6 @@ impl Node {
 
     pub fn is_pending(&self, fault: impl Display) -> bool {
         self.faults.as_ref().unwrap().path().join(fault.to_string()).exists()
-    }
-
-    /// Starting a tool for each question would take most of a guest's time.
-    pub fn control(&self) -> rds_client::Daemon {
-        rds_client::Daemon::at(self.socket()).unwrap()
     }
 
     pub fn report(&self) -> Report {
@@ -115,6 +110,12 @@ impl Node {
         let before = self.drops(reason);
         cause();
         wait_for(reason.name(), || (self.drops(reason) > before).then_some(()));
+    }
+}
+
+impl From<Daemon> for Node {
+    fn from(daemon: Daemon) -> Self {
+        Self { daemon, faults: None }
     }
 }
 

@@ -3,6 +3,7 @@
 use std::fs;
 
 use rds_proto::DropReason::*;
+use rds_tests::certificates::Authority;
 use rds_tests::lab::v4;
 use rds_tests::{Daemon, DaemonBuilder, Process, Traffic, sh, wait_until};
 use rds_transport_ib::Fault;
@@ -55,6 +56,32 @@ pub fn allowed_peers(device: Device) {
 
     guarded.set(&["peers.allow=10.77.0.0/30"]);
     guarded.link(v4(1), 0);
+}
+
+/// RDMA has no TLS, so a host with that on talks only to the peers that it lists.
+pub fn plaintext_peers(device: Device) {
+    let identity = Authority::new("lab").issue(&[v4(2)]);
+    let guarded = Node::from(identity.start(builder(device, v4(2))));
+    let peer = Node::start(builder(device, v4(1)));
+    peer.expect(IbConsumerDefinedRej, || peer.dial(v4(2), 0));
+    assert_eq!(
+        guarded.report().listeners[0].last_failure.as_ref().unwrap().reason,
+        "tls_plain_refused"
+    );
+    guarded.dial(v4(1), 0);
+    let refusals =
+        || guarded.lane(v4(1), 0).and_then(|lane| lane.drops.get("tls_plain_refused").copied());
+    wait_until("its own attempt to be refused", || refusals().is_some());
+    assert_eq!((guarded.received(), peer.received()), (0, 0));
+
+    guarded.set(&["tls.plaintext_peers=10.77.0.1"]);
+    wait_until("both messages", || (guarded.received(), peer.received()) == (1, 1));
+    guarded.set(&["tls.plaintext_peers=[]"]);
+    let history = guarded.lane(v4(1), 0).unwrap().history;
+    assert!(
+        history.iter().any(|drop| drop.was_up && drop.reason == "tls_plain_refused"),
+        "{history:?}"
+    );
 }
 
 fn depths(node: &Node, peer: &Node) -> (u32, u32) {
