@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import shutil
+import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import measure
+import strangers
 from measure import LabCase, Rig, Sample
-from report import IDLE, P99, RDSD, ROUND_TRIP, TCP, ZEROMQ, Row
+from report import IDLE, P99, PLAIN, RDSD, ROUND_TRIP, TCP, TLS, ZEROMQ, Row
 
 
 @dataclass(frozen=True)
@@ -120,4 +122,35 @@ def delays(seconds: float) -> Cases:
         ("no delay", RATE): Case(lambda rig: run(rig.pair)),
         ("200 ns before each send", RATE): Case(lambda rig: run(rig.pair, 200)),
         ("200 µs before each write of the daemons", RATE): Case(lambda rig: run(rig.slowed_pair)),
+    }
+
+
+def tls(seconds: float) -> Cases:
+    """TLS beside plain, and what failing handshakes cost a connection that is up."""
+
+    def column(name: str, test: str, size: int) -> Case:
+        def run(rig: Rig) -> Sample:
+            pair = rig.tls_pair if name == TLS else rig.pair
+            return measure.baseline("rds", test, size, seconds, pair)
+
+        return Case(run)
+
+    def p99(handshakes: int, spread: float, at_daemon: bool = True) -> Case:
+        def run(rig: Rig) -> Sample:
+            near, far = rig.tls_pair
+            ends = ["--from", f"127.0.0.1@{near.socket}", "--to", f"127.0.0.2@{far.socket}"]
+            with socket.create_server(("127.0.0.4", 0), backlog=handshakes) as bystander:
+                to = ("127.0.0.2", far.tcp_port) if at_daemon else bystander.getsockname()
+                with strangers.flood(to, handshakes, spread):
+                    result = measure.rds_bench(rig.build, 2 * seconds, "latency", *ends)
+            return Sample(result["latency"]["p99_us"])
+
+        return Case(run)
+
+    return {
+        **{(name, c): column(name, *how) for c, how in COLUMNS.items() for name in (PLAIN, TLS)},
+        ("TLS alone", P99): p99(0, 0),
+        ("TLS beside 1,000 bad handshakes at once", P99): p99(1000, 0),
+        ("TLS beside 1,000 bad handshakes, spread over the run", P99): p99(1000, 1.6 * seconds),
+        ("TLS beside the same, sent to an idle listener", P99): p99(1000, 1.6 * seconds, False),
     }

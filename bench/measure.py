@@ -39,6 +39,7 @@ class Daemon:
     socket: Path
     pid: int
     preload: Path
+    tcp_port: int
 
     def cpu_seconds(self) -> float:
         threads = Path(f"/proc/{self.pid}/task").iterdir()
@@ -88,18 +89,25 @@ def output_of(command: Sequence[object], env: Mapping[str, str] | None = None) -
 
 @contextmanager
 def daemons(
-    build: Build, *addresses: Sequence[str], env: Mapping[str, str] | None = None
+    build: Build, *addresses: Sequence[str], env: Mapping[str, str] | None = None, tls: bool = False
 ) -> Iterator[list[Daemon]]:
-    """One daemon for each list of addresses. Only the TCP port differs from the defaults."""
+    """One daemon for each list of addresses. Only the TCP port and `tls` are not the defaults."""
     port = free_port()
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(dir="/dev/shm")))
         started = []
+        certs = [build.binaries / "rds-ctl", "certs", "--dir", folder]
+        if tls:
+            output_of([*certs, "ca"])
         for number, own in enumerate(addresses):
             path = folder / f"{number}.sock"
             command = [str(build.binaries / "rdsd"), "--socket", str(path)]
             command += ["--set", f"tcp.port={port}", "--set", "log.level=error"]
             command += [word for address in own for word in ("--listen", address)]
+            if tls:
+                output_of([*certs, "host", *own, "--name", number])
+                files = {"certificate": f"{number}.pem", "key": f"{number}.key", "ca": "ca.pem"}
+                command += [f"--set=tls.{key}={folder / name}" for key, name in files.items()]
             process = stack.enter_context(
                 subprocess.Popen(command, env={**os.environ, **build.env(), **(env or {})})
             )
@@ -108,7 +116,7 @@ def daemons(
                 if process.poll() is not None:
                     raise RuntimeError("rdsd did not start")
                 time.sleep(0.01)
-            started.append(Daemon(path, process.pid, build.binaries / "librds_preload.so"))
+            started.append(Daemon(path, process.pid, build.binaries / "librds_preload.so", port))
         yield started
 
 
@@ -126,6 +134,10 @@ class Rig(ExitStack):
     @cached_property
     def pair(self) -> list[Daemon]:
         return self.enter_context(daemons(self.build, ["127.0.0.1"], ["127.0.0.2"]))
+
+    @cached_property
+    def tls_pair(self) -> list[Daemon]:
+        return self.enter_context(daemons(self.build, ["127.0.0.1"], ["127.0.0.2"], tls=True))
 
     @cached_property
     def slowed_pair(self) -> list[Daemon]:

@@ -18,6 +18,7 @@ Results = dict[Row, list[Sample]]
 PAGE = ROOT / "docs/performance.md"
 CHART = ROOT / "docs/performance.svg"
 RDSD, ZEROMQ, TCP = "rdsd, preloaded", "ZeroMQ", "TCP, a send a message"
+PLAIN, TLS = "plain", "TLS"
 ROUND_TRIP, P99 = "64 B round trip", "p99 round trip, µs"
 IDLE, ONE_WAY = "% of a core", "µs one way"
 LOWER_IS_BETTER = {ROUND_TRIP, P99, IDLE, ONE_WAY}
@@ -108,6 +109,27 @@ def relative(results: Results) -> str:
         first.setdefault(unit, middle(samples))
         rows.append([name, unit, with_spread(samples), ratio, cpu(samples)])
     return table(["Case", "Unit", "Median", "Ratio to the first", "CPU µs a message"], rows)
+
+
+def tls(results: Results, rounds: int, seconds: float) -> str:
+    """TLS against plain in each column, and then the rows that have no plain one."""
+    rows = (
+        [
+            f"{column}, {'µs' if column == ROUND_TRIP else 'messages/s'}",
+            with_spread(results[PLAIN, column]),
+            with_spread(samples),
+            f"{middle(samples) / middle(results[PLAIN, column]):.2f}",
+        ]
+        for (name, column), samples in results.items()
+        if name == TLS
+    )
+    return "\n\n".join(
+        [
+            f"{machine()}. Medians of {rounds} runs of {seconds} s, ± half their range.",
+            table(["", PLAIN, TLS, "TLS over plain"], rows),
+            relative({row: samples for row, samples in results.items() if row[1] == P99}),
+        ]
+    )
 
 
 def label(row: Row) -> str:

@@ -16,7 +16,12 @@ from cases import Cases
 from measure import Build, LabCase, Rig
 from report import Results, Row
 
-ON_THIS_HOST = {"peers": cases.peers, "shapes": cases.shapes, "delays": cases.delays}
+ON_THIS_HOST = {
+    "peers": cases.peers,
+    "shapes": cases.shapes,
+    "tls": cases.tls,
+    "delays": cases.delays,
+}
 PARTS = [*ON_THIS_HOST, "lab", "heuristics"]
 
 
@@ -81,6 +86,8 @@ def run_on_this_host(
     results = interleave(options.cases_of(part), builds, options.rounds)
     if options.is_partial():
         return report.listing(results[0]), results
+    if part == "tls":
+        return report.tls(results[0], options.rounds, options.seconds), results
     if part != "peers":
         return report.relative(results[0]), results
     if options.write:
@@ -131,7 +138,8 @@ def parse_options() -> Options:
         parser.error("--rounds and --seconds must be above 0")
     if options.write and options.is_partial():
         parser.error("--write needs whole tables, so it cannot go with --only or --no-peers")
-    usual = [part for part in PARTS if part != "heuristics" or not options.against]
+    # Another commit may have neither.
+    usual = [part for part in PARTS if part not in ("heuristics", "tls") or not options.against]
     options.parts = [part for part in options.parts or usual if options.has_rows(part)]
     if not options.parts:
         parser.error(f"no row has {' or '.join(map(repr, options.only))} in its name")
