@@ -15,12 +15,13 @@
 //! ```
 //!
 //! [`RdsSocket`] blocks. With the `tokio` feature, `tokio::RdsSocket` does not. [`Daemon`] asks the
-//! daemon about its state, and follows its events.
+//! daemon about its state, and follows its events. [`rdma`] reads and writes a peer's memory.
 
 #![forbid(unsafe_code)]
 
 mod daemon;
 mod options;
+pub mod rdma;
 mod socket;
 #[cfg(feature = "tokio")]
 pub mod tokio;
@@ -40,3 +41,7 @@ pub use socket::RdsSocket;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/socket-api.md")]
 struct Manual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/rdma-operations.md")]
+struct OperationsManual;

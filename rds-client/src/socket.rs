@@ -186,12 +186,12 @@ impl RdsSocket {
     }
 
     #[inline]
-    fn endpoint(&self) -> &Endpoint {
+    pub(crate) fn endpoint(&self) -> &Endpoint {
         &self.shared.endpoint
     }
 
     #[inline]
-    fn blocking(&self) -> Blocking {
+    pub(crate) fn blocking(&self) -> Blocking {
         if self.shared.nonblocking.load(Relaxed) { Blocking::No } else { Blocking::Yes }
     }
 }

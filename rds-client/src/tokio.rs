@@ -20,7 +20,7 @@ use crate::{Arrival, Completion};
 /// short exchange with the daemon. The runtime needs its I/O and time drivers.
 #[derive(Debug)]
 pub struct RdsSocket {
-    inner: AsyncEndpoint,
+    pub(crate) inner: AsyncEndpoint,
 }
 
 impl RdsSocket {

@@ -10,6 +10,7 @@ pub mod path;
 pub mod shm;
 mod spin;
 
+pub use endpoint::rdma;
 #[cfg(feature = "tokio")]
 pub use endpoint::{AsyncEndpoint, watch};
 pub use endpoint::{

@@ -42,6 +42,8 @@ pub const RDS_CMSG_RDMA_MAP: c_int = 3;
 pub const RDS_CMSG_RDMA_STATUS: c_int = 4;
 pub const RDS_CMSG_CONG_UPDATE: c_int = 5;
 pub const RDS_CMSG_ATOMIC_FADD: c_int = 6;
+pub const RDS_CMSG_ATOMIC_CSWP: c_int = 7;
+pub const RDS_CMSG_MASKED_ATOMIC_FADD: c_int = 8;
 pub const RDS_CMSG_MASKED_ATOMIC_CSWP: c_int = 9;
 /// Oracle's.
 pub const RDS_CMSG_ASYNC_SEND: c_int = 10;
@@ -49,12 +51,17 @@ pub const RDS_CMSG_RXPATH_LATENCY: c_int = 11;
 pub const RDS_CMSG_ZCOPY_COOKIE: c_int = 12;
 /// Oracle's. It comes only from `recvmsg`, and the one above goes only to `sendmsg`.
 pub const RDS_CMSG_INQ: c_int = 12;
+pub const RDS_CMSG_ZCOPY_COMPLETION: c_int = 13;
+
+/// In the flags of an operation: it is a write. `FENCE` and `INVALIDATE` ask for what always happens.
+pub const RDS_RDMA_READWRITE: u64 = 1;
+pub const RDS_RDMA_NOTIFY_ME: u64 = 0x20;
+pub const RDS_RDMA_SILENT: u64 = 0x40;
+/// In the flags of a region.
+pub const RDS_RDMA_USE_ONCE: u64 = 8;
 
 /// In the flags of `RDS_CMSG_ASYNC_SEND`: report success as well as failure.
 pub const RDS_SEND_NOTIFY_ME: u64 = 0x100;
-pub const RDS_RDMA_SUCCESS: c_int = 0;
-pub const RDS_RDMA_CANCELED: c_int = 2;
-pub const RDS_RDMA_DROPPED: c_int = 3;
 
 pub const RDS_INFO_COUNTERS: c_int = 10_000;
 pub const RDS_INFO_CONNECTIONS: c_int = 10_001;

@@ -30,6 +30,10 @@ pub enum Content {
     Notices,
     /// Messages that were cancelled.
     Cancelled,
+    /// An [operation](crate::operation), which only some peers can take.
+    Request,
+    /// The answers to such operations.
+    Answers,
 }
 
 /// What the cursor needs to know of a segment.
@@ -56,6 +60,8 @@ impl SegmentView<'_> {
             Content::Messages => true,
             Content::Notices => connection.durable().peer == Peer::Rdsd,
             Content::Cancelled => false,
+            Content::Request => connection.has_operations() || connection.reaches_kernel_memory(),
+            Content::Answers => connection.has_operations(),
         }
     }
 }

@@ -3,7 +3,7 @@
 //! [`wire`] has the formats, [`transport`] the interface that carries them, and [`connection`] the
 //! state machine that makes them reliable. [`cursor`], [`congestion`] and [`ports`] have the rules
 //! for what the driver stores: its log, the congestion maps and the ports. [`grants`] is the flow
-//! control between two rdsd.
+//! control between two rdsd, and [`operation`] their reads, writes and atomics.
 
 #![forbid(unsafe_code)]
 
@@ -13,6 +13,7 @@ pub mod connection;
 pub mod cursor;
 pub mod grants;
 mod key;
+pub mod operation;
 pub mod ports;
 mod reason;
 mod time;

@@ -9,6 +9,7 @@ use std::os::fd::BorrowedFd;
 
 use serde::{Deserialize, Serialize};
 
+use crate::operation::Performed;
 use crate::{ConnKey, Failure, Time};
 
 /// One TCP connection or queue pair. A transport never gives the same id twice.
@@ -141,6 +142,19 @@ pub struct Capabilities {
     pub busy_poll: bool,
 }
 
+/// Memory that a kernel reads and writes in place of an application's, which the daemon cannot
+/// reach. The kernel may change it at any moment.
+pub trait BounceRegion {
+    /// Its length.
+    fn size(&self) -> usize;
+
+    /// A copy of all of it.
+    fn load(&self) -> Vec<u8>;
+
+    /// Copies bytes to a position in it.
+    fn store(&self, at: usize, bytes: &[u8]);
+}
+
 /// Carries streams of frames: a header, its whole payload, the next header.
 ///
 /// Reads and writes may stop at any byte. Nothing blocks. Fragments, checksums and credits are
@@ -195,6 +209,26 @@ pub trait Transport {
     fn in_flight(&self, _link: LinkId) -> Option<usize> {
         None
     }
+
+    /// The next operation that it has finished on a kernel's memory. [`Event::Readable`] announces
+    /// each, and it can still be had after the link has failed.
+    fn take_performed(&mut self, _link: LinkId) -> Option<Performed> {
+        None
+    }
+
+    /// Makes a zeroed [`BounceRegion`] on a link's device, whose first byte has the address `offset`.
+    /// Gives its key, or the cause in words.
+    fn expose(&mut self, _link: LinkId, _offset: u32, _len: usize) -> Result<u32, String> {
+        Err("this transport has no device".to_owned())
+    }
+
+    /// The region with this key, unless it was withdrawn or its device has gone.
+    fn bounce_region(&self, _key: u32) -> Option<&dyn BounceRegion> {
+        None
+    }
+
+    /// Ends a [`BounceRegion`]. Its key is dead when this returns.
+    fn withdraw(&mut self, _key: u32) {}
 
     /// Marks the packets of an accepted link with its lane, where that was not known before.
     fn set_tos(&mut self, _link: LinkId, _tos: u8) {}

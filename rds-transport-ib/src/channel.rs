@@ -6,9 +6,12 @@ use std::ops::Range;
 
 use rds_proto::DropReason::{IbPostRecvFail, IbPostSendFail, IbSendAckFail};
 use rds_proto::Failure;
+use rds_proto::operation::{Performed, Status};
 
 use crate::framing::{Credits, Framing, Input, Packed, Packer, Unpacker};
 use crate::reasons::{self, because};
+use crate::transfers::Transfer;
+use crate::verbs::completion::Completion;
 use crate::verbs::memory::Received;
 use crate::verbs::queue_pair::QueuePair;
 
@@ -47,16 +50,24 @@ pub struct Channel {
     credits: Credits,
     /// iWARP's accepting side must not send before it has received.
     held: bool,
+    transfer: Option<Box<Transfer>>,
 }
 
 impl Channel {
     pub fn new(framing: Framing, credits: Credits, held: bool) -> Self {
-        Self { packer: Packer::new(framing), unpacker: Unpacker::new(framing), credits, held }
+        Self {
+            packer: Packer::new(framing),
+            unpacker: Unpacker::new(framing),
+            credits,
+            held,
+            transfer: None,
+        }
     }
 
     #[inline]
     pub fn has_room(&self, queue_pair: &QueuePair) -> bool {
-        !self.held && self.credits.allow_data() && queue_pair.can_send()
+        let waits = self.held || self.transfer.as_deref().is_some_and(Transfer::is_posted);
+        !waits && self.credits.allow_data() && queue_pair.can_send()
     }
 
     /// Returns how many bytes it took, and whether that was fewer than all.
@@ -64,16 +75,51 @@ impl Channel {
         &mut self,
         queue_pair: &mut QueuePair,
         bytes: &[IoSlice<'_>],
+        performed: &mut VecDeque<Performed>,
     ) -> Result<(usize, bool), Failure> {
         let mut input = Input::new(bytes);
         let offered = input.left();
-        while input.left() > 0 && self.has_room(queue_pair) {
-            if let Some(packed) = self.packer.pack(&mut input, queue_pair.send_buffer()) {
+        while self.has_room(queue_pair) {
+            if let Some(transfer) = &mut self.transfer {
+                post(queue_pair)?;
+                let Some(header) = transfer.advance(&mut input, queue_pair, performed)? else {
+                    break;
+                };
+                self.packer.begin(header);
+                self.transfer = None;
+            } else if input.left() == 0 && !self.packer.has_empty_frame() {
+                break;
+            } else if let Some(packed) = self.packer.pack(&mut input, queue_pair.send_buffer()) {
                 self.stage(queue_pair, packed);
+            } else {
+                self.transfer =
+                    self.packer.take_operation().map(|header| Transfer::new(header).into());
             }
         }
         post(queue_pair)?;
         Ok((offered - input.left(), input.left() > 0))
+    }
+
+    /// Takes the completion of a READ or a WRITE. After a failure, the link fails too.
+    #[cold]
+    pub fn end_transfer(
+        &mut self,
+        queue_pair: &mut QueuePair,
+        completion: Completion,
+    ) -> Result<Option<Performed>, Failure> {
+        match &mut self.transfer {
+            Some(transfer) if completion.succeeded() => transfer.succeed(queue_pair).map(Some),
+            Some(transfer) if completion.was_refused() => {
+                Ok(Some(transfer.ended(Status::RemoteError)))
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// Whether it may have something to send that the daemon has written already.
+    #[inline]
+    pub fn has_unfinished_frame(&self) -> bool {
+        self.transfer.is_some() || self.packer.has_empty_frame()
     }
 
     #[inline]

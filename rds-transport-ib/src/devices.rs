@@ -10,6 +10,7 @@ use rds_proto::cm::KERNEL_FRAGMENT;
 
 use crate::framing::buffer_len;
 use crate::settings::{Settings, SettingsError, memory_is_ample, memory_limit};
+use crate::verbs::bounce::Bounce;
 use crate::verbs::cm::CmId;
 use crate::verbs::completion::{CompletionQueue, Reservation};
 use crate::verbs::device::{Context, ContextKey, Domain, Limits};
@@ -85,6 +86,14 @@ impl Device {
 
     fn pool(&self, settings: Settings) -> verbs::Result<Pool> {
         Pool::new(&self.domain, settings.slots(), buffer_len(settings.fragment_size))
+    }
+
+    /// Registers a bounce region, or says why not.
+    pub fn bounce(&self, offset: u32, len: usize) -> Result<Bounce, String> {
+        Bounce::new(&self.domain, offset, len).map_err(|error| match error.errno() {
+            libc::ENOMEM | libc::EPERM => format!("{}; {error}", memory_limit()),
+            _ => format!("{error}, on {}", self.context().name),
+        })
     }
 
     /// Whether a link could have exactly these settings now.

@@ -11,6 +11,7 @@ pub mod framing;
 mod link;
 mod reasons;
 mod settings;
+mod transfers;
 mod transport;
 #[allow(unsafe_code)]
 mod verbs;

@@ -1,10 +1,12 @@
 //! One link, from its first CM event until the daemon closes it.
 
+use std::collections::VecDeque;
 use std::io::IoSlice;
 use std::rc::Rc;
 
 use rds_proto::DropReason::{IbRecvCompErr, IbSendCompErr};
 use rds_proto::cm::{PrivateData, Reject, Version};
+use rds_proto::operation::Performed;
 use rds_proto::transport::{Event, LinkId, RdmaInfo};
 use rds_proto::{ConnKey, Failure, TransportKind};
 use strum::Display;
@@ -92,6 +94,8 @@ pub struct Link {
     pub live: Result<Live, Failure>,
     pub info: Option<RdmaInfo>,
     pub inbox: Inbox,
+    /// The operations on a kernel's memory that have ended.
+    pub performed: VecDeque<Performed>,
     /// `Readable` has been reported, and no read has come up short since.
     announced: bool,
     /// A write came up short, so `Writable` is owed.
@@ -100,8 +104,8 @@ pub struct Link {
 
 impl Link {
     pub fn new(id: LinkId, key: ConnKey, kind: TransportKind, live: Live) -> Self {
-        let (info, inbox, announced, blocked) = Default::default();
-        Self { id, key, kind, live: Ok(live), info, inbox, announced, blocked }
+        let (info, inbox, performed, announced, blocked) = Default::default();
+        Self { id, key, kind, live: Ok(live), info, inbox, performed, announced, blocked }
     }
 
     /// Ends the link, unless it has ended already, and returns the first cause.
@@ -138,6 +142,11 @@ impl Link {
     pub fn complete(&mut self, completion: Completion) -> Result<(), Failure> {
         let Ok(live) = &mut self.live else { return Ok(()) };
         let Some(Built { queue_pair, .. }) = &mut live.built else { return Ok(()) };
+        if queue_pair.ends_transfer(completion)
+            && let Some(channel) = &mut live.channel
+        {
+            self.performed.extend(channel.end_transfer(queue_pair, completion)?);
+        }
         if !completion.succeeded() {
             if completion.was_flushed() && live.flushed.is_some() {
                 return Ok(());
@@ -166,7 +175,11 @@ impl Link {
         let Some((channel, queue_pair)) = self.live.as_mut().ok().and_then(Live::data_path) else {
             return;
         };
-        if let Err(failure) = channel.replenish(queue_pair) {
+        let resumed = match channel.has_unfinished_frame() {
+            true => channel.write(queue_pair, &[], &mut self.performed).map(drop),
+            false => Ok(()),
+        };
+        if let Err(failure) = resumed.and_then(|()| channel.replenish(queue_pair)) {
             self.fail(failure, events);
         } else if self.blocked && channel.has_room(queue_pair) {
             self.blocked = false;
@@ -176,7 +189,7 @@ impl Link {
 
     #[inline]
     fn announce(&mut self, events: &mut Vec<Event>) {
-        if !self.announced && !self.inbox.is_empty() {
+        if !self.announced && !self.inbox.is_empty() || !self.performed.is_empty() {
             self.announced = true;
             events.push(Event::Readable(self.id));
         }
@@ -198,11 +211,14 @@ impl Link {
     ) -> Result<usize, Failure> {
         let live = self.live.as_mut().map_err(|failure| failure.clone())?;
         let written = match live.data_path() {
-            Some((channel, queue_pair)) => channel.write(queue_pair, bytes),
+            Some((channel, queue_pair)) => channel.write(queue_pair, bytes, &mut self.performed),
             None => Ok((0, true)),
         };
         let (count, short) = written.map_err(|failure| self.fail(failure, events))?;
         self.blocked |= short;
+        if !self.performed.is_empty() {
+            self.announce(events);
+        }
         Ok(count)
     }
 

@@ -37,6 +37,8 @@ counters! {
     send_drop_linger,
     /// Messages for a peer that is not allowed, or from an address that is not served.
     send_drop_unreachable,
+    /// Operations, and their messages, that a peer could not take or a kernel's link did not finish.
+    send_drop_operation,
     /// Messages that a peer reported as having found no socket.
     send_undelivered,
     /// Times that a socket's messages had to wait for memory, state space or a connection.
@@ -62,6 +64,22 @@ counters! {
     /// Times that a connection was paused: a peer that takes no grants had filled a port to its
     /// hard cap, or the state folder was full.
     recv_pauses,
+    /// Reads that sockets here have started.
+    rdma_reads,
+    /// Writes.
+    rdma_writes,
+    /// Atomics.
+    rdma_atomics,
+    /// Those operations that have succeeded.
+    rdma_succeeded,
+    /// Those that have ended in any other way.
+    rdma_failed,
+    /// Operations of peers that were carried out on memory here.
+    rdma_served,
+    /// Those that were not, or may not have been.
+    rdma_refused,
+    /// Times that a process left such operations waiting for too long.
+    rdma_timeouts,
     /// Times that a local port became congested.
     cong_ports_marked,
     /// Congestion maps sent.
@@ -129,6 +147,8 @@ impl Counters {
         self.send_messages
             + self.recv_messages
             + self.recv_ping
+            + self.rdma_succeeded
+            + self.rdma_served
             + self.send_acknowledged
             + self.link_long_reads
     }

@@ -12,6 +12,7 @@ use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
     SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{DetailedReport, ExtendedReply, Frame, Refusal, Reply, Request};
@@ -199,6 +200,15 @@ impl Channel {
         request: &Request,
         about: Option<BorrowedFd<'_>>,
     ) -> Result<Reply, ControlError> {
+        self.exchange(request, about)
+    }
+
+    /// The same, for a request of any release.
+    pub(crate) fn exchange(
+        &mut self,
+        request: &impl Serialize,
+        about: Option<BorrowedFd<'_>>,
+    ) -> Result<Reply, ControlError> {
         self.write(request, about)?;
         match self.read()? {
             Reply::Refused(refusal) => Err(refusal.into()),
@@ -216,7 +226,7 @@ impl Channel {
         }
     }
 
-    fn write(&self, request: &Request, about: Option<BorrowedFd<'_>>) -> io::Result<()> {
+    fn write(&self, request: &impl Serialize, about: Option<BorrowedFd<'_>>) -> io::Result<()> {
         let mut bytes = Vec::new();
         Frame::encode_json(request, &mut bytes);
         let (mut rest, mut attached) = (&bytes[..], about.as_slice());

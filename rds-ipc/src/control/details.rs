@@ -110,6 +110,27 @@ pub struct CertificateReport {
 pub struct SocketDetails {
     /// Why the daemon cannot take its next message.
     pub stalled: Option<String>,
+    /// Its RDMA operations, if a process uses any on it.
+    pub rdma: Option<SocketRdma>,
+}
+
+/// A socket's part in RDMA operations. Keys are left out, as anyone may read a report.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct SocketRdma {
+    /// The regions that are registered.
+    pub regions: u64,
+    /// Their size in all.
+    pub region_bytes: u64,
+    /// How many bounce regions stand in for them, for kernels.
+    pub bounce_regions: u64,
+    /// Operations that it has started, and that have not ended.
+    pub in_flight: u64,
+    /// Requests and answers that wait for its process.
+    pub waiting: u64,
+    /// Its process has left those waiting for so long that new requests are refused.
+    pub unresponsive: bool,
 }
 
 /// More about a connection.

@@ -1,5 +1,5 @@
-//! What the protocol has gained since the first release, whose [`Reply`](super::Reply) is
-//! exhaustive and so cannot grow. On the socket there is no difference between the two.
+//! What the protocol has gained since the first release, whose [`Request`](super::Request) and
+//! [`Reply`](super::Reply) are exhaustive and so cannot grow. On the socket there is no difference.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -7,6 +7,16 @@ use serde::{Deserialize, Serialize};
 
 use super::{DetailedReport, Refusal};
 use crate::{Notice, Outcome, PeerChange, UndeliveredCause};
+
+/// A request that is newer than [`Request`](super::Request).
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "op", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ExtendedRequest {
+    /// Makes a [service socket](crate::shm::service) for the attached socket. The reply is as for
+    /// [`Request::Open`](super::Request::Open).
+    OpenService,
+}
 
 /// A reply that is newer than [`Reply`](super::Reply), or has more fields than it has there.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -21,6 +21,8 @@ const BIND: u8 = 1;
 const SET_BUFFERS: u8 = 2;
 const CANCEL: u8 = 3;
 const ROUTE: u8 = 4;
+const EXPOSE: u8 = 5;
+const FLUSH_KEYS: u8 = 6;
 
 /// A bind's detail is a place in this list.
 const TRANSPORTS: [Option<TransportKind>; 5] = {
@@ -29,7 +31,7 @@ const TRANSPORTS: [Option<TransportKind>; 5] = {
 };
 
 /// A refusal's code is its place in this list, plus one.
-const CODES: [RefusalCode; 10] = [
+const CODES: [RefusalCode; 11] = [
     RefusalCode::Other,
     RefusalCode::Invalid,
     RefusalCode::UnknownSocket,
@@ -40,7 +42,48 @@ const CODES: [RefusalCode; 10] = [
     RefusalCode::NotPermitted,
     RefusalCode::Limit,
     RefusalCode::Resources,
+    RefusalCode::WouldBlock,
 ];
+
+/// What a [service socket](crate::shm::service) can ask, and only this way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ServiceRequest {
+    /// Makes a bounce region if a kernel will use the memory. [`DaemonPage::exposed_key`] then has
+    /// its key.
+    Expose {
+        /// Who will use it. If that is not known, any kernel that is connected may.
+        peer: Option<IpAddr>,
+        /// The position of its first byte in its page.
+        offset: u16,
+        /// Its size.
+        len: u32,
+    },
+    /// Ends the bounce regions whose keys have been freed.
+    FlushKeys,
+}
+
+impl ServiceRequest {
+    pub(crate) fn encode(self) -> Words {
+        let Self::Expose { peer, offset, len } = self else { return [FLUSH_KEYS.into(), 0, 0] };
+        let head = u64::from(EXPOSE) | u64::from(offset) << 16 | u64::from(len) << 32;
+        let bits = peer.map_or(0, address::to_bits);
+        [head, bits as u64, (bits >> 64) as u64]
+    }
+
+    /// Daemon: the request that was posted, if it is one of these.
+    pub fn decode([head, low, high]: Words) -> Option<Self> {
+        let bits = u128::from(low) | u128::from(high) << 64;
+        let peer = (bits != 0).then(|| address::from_bytes(bits.to_ne_bytes()));
+        match head as u8 {
+            EXPOSE => {
+                Some(Self::Expose { peer, offset: (head >> 16) as u16, len: (head >> 32) as u32 })
+            }
+            FLUSH_KEYS => Some(Self::FlushKeys),
+            _ => None,
+        }
+    }
+}
 
 /// `None` for a request that needs the daemon's socket.
 pub(crate) fn encode(request: &Request) -> Option<Words> {

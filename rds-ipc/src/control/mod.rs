@@ -19,9 +19,10 @@ pub use channel::{Channel, ControlError, receive_with_descriptors, send_with_des
 pub use details::{
     CertificateReport, ConnectionDetails, ConnectionPaths, ConnectionTls, DaemonDetails, DaemonTls,
     Detailed, DetailedConnection, DetailedDaemon, DetailedReport, DetailedSocket, SocketDetails,
+    SocketRdma,
 };
 pub use event::{Event, EventKind};
-pub use extended::ExtendedReply;
+pub use extended::{ExtendedReply, ExtendedRequest};
 pub use frame::{Frame, FrameError, MAX_REQUEST, VERSION};
 pub use process_names::name_processes;
 pub use rds_proto::transport::{LinkInfo, RdmaInfo};

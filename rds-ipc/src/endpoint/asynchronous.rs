@@ -8,6 +8,7 @@ use std::time::Duration;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+use super::rdma::Attachments;
 use super::send::Attempt;
 use super::{Blocking, Endpoint, Item, Received, RecvError, SendError};
 use crate::Completion;
@@ -55,19 +56,36 @@ impl AsyncEndpoint {
         payload: &[u8],
         completion: Option<Completion>,
     ) -> Result<usize, SendError> {
+        let (to, parts, len) = (to.map(Into::into), [IoSlice::new(payload)], payload.len());
+        let attempt =
+            |checked| self.endpoint.attempt(self.as_fd(), to, &parts, len, completion, checked);
+        self.send_when_possible(attempt).await.map(|()| len)
+    }
+
+    /// As [`Endpoint::send_attached`].
+    pub async fn send_attached(
+        &self,
+        to: SocketAddr,
+        payload: &[u8],
+        attachments: Attachments<'_>,
+    ) -> Result<usize, SendError> {
+        let (to, parts) = (Some(to.into()), [IoSlice::new(payload)]);
+        let attempt = |checked| {
+            self.endpoint.attempt_attached(self.as_fd(), to, &parts, attachments, checked)
+        };
+        self.send_when_possible(attempt).await.map(|()| payload.len())
+    }
+
+    async fn send_when_possible(
+        &self,
+        attempt: impl Fn(Option<u128>) -> Result<Attempt, SendError>,
+    ) -> Result<(), SendError> {
         tokio::task::consume_budget().await;
         let mut checked = None;
         loop {
             let seen = self.endpoint.send_progress().observe();
-            match self.endpoint.attempt(
-                self.as_fd(),
-                to.map(Into::into),
-                &[IoSlice::new(payload)],
-                payload.len(),
-                completion,
-                checked,
-            )? {
-                Attempt::Sent { .. } => return Ok(payload.len()),
+            match attempt(checked)? {
+                Attempt::Sent { .. } => return Ok(()),
                 Attempt::Refused(obstacle) => self.endpoint.await_clearing(self.as_fd(), obstacle),
                 Attempt::Unchecked(target) => {
                     self.endpoint.check_route_quickly(self.as_fd(), target.ip())?;

@@ -3,6 +3,8 @@
 use std::net::SocketAddr;
 use std::time::{Duration, SystemTime};
 
+use rds_proto::operation::{Cookie, Status};
+
 use crate::Notice;
 use crate::shm::address;
 use crate::shm::record::Incoming;
@@ -13,6 +15,7 @@ pub struct Message<'a> {
     /// The bytes.
     pub payload: &'a [u8],
     prefix: &'a Incoming,
+    cookie: u64,
 }
 
 impl Message<'_> {
@@ -20,6 +23,12 @@ impl Message<'_> {
     #[inline]
     pub fn source(&self) -> SocketAddr {
         SocketAddr::new(address::from_bytes(self.prefix.address), self.prefix.port.get())
+    }
+
+    /// The cookie that came with it.
+    #[inline]
+    pub fn cookie(&self) -> Option<Cookie> {
+        (self.cookie != 0).then_some(Cookie(self.cookie))
     }
 
     /// When it reached the daemon.
@@ -47,6 +56,7 @@ impl<'a> Received<'a> {
             Item::Message(message) => Some(Self::Message(message)),
             Item::Notice(Notice::Undelivered { to, .. }) => Some(Self::Undelivered(to)),
             Item::Notice(Notice::Peer { .. } | Notice::Completed { .. }) => None,
+            Item::Status { .. } => None,
             Item::CongestionCleared(ports) => Some(Self::CongestionCleared(ports)),
         }
     }
@@ -62,13 +72,21 @@ pub enum Item<'a> {
     Notice(Notice),
     /// As [`Received::CongestionCleared`].
     CongestionCleared(u64),
+    /// The end of an operation that asked to be reported. These come before all else.
+    Status {
+        /// The operation's token.
+        token: u64,
+        /// How it ended.
+        status: Status,
+    },
 }
 
 impl<'a> Item<'a> {
-    /// From a record of the receive ring, unless only a later release knows its kind.
+    /// From a record of the receive ring, unless it is none to be shown, or only a later release
+    /// knows its kind. `cookie` is from the record before it, or zero.
     #[inline(always)]
-    pub(super) fn decode(prefix: &'a Incoming, payload: &'a [u8]) -> Option<Self> {
-        let message = Message { payload, prefix };
+    pub(super) fn decode(prefix: &'a Incoming, payload: &'a [u8], cookie: u64) -> Option<Self> {
+        let message = Message { payload, prefix, cookie };
         match prefix.kind.get() {
             Incoming::MESSAGE => Some(Self::Message(message)),
             _ => Notice::decode(prefix, message.source()).map(Self::Notice),

@@ -6,11 +6,15 @@ mod destinations;
 mod features;
 mod item;
 mod program;
+mod push;
+pub mod rdma;
 mod receive;
 mod requests;
 mod send;
 mod status;
+mod statuses;
 mod wait;
+mod zero_copy;
 
 use std::ffi::OsStr;
 use std::io;
@@ -44,7 +48,7 @@ use crate::{Spinner, path};
 ///
 /// It does not own the socket's descriptor, which an application may duplicate and close as it
 /// likes; the calls that need one take it as `fd`. Everything that must follow the socket across
-/// `fork` and `exec` is in the shared memory. Sending and receiving never allocate.
+/// `fork` and `exec` is in the shared memory. Sending and receiving messages never allocate.
 #[derive(Debug)]
 pub struct Endpoint {
     client: Mapping<ClientPage>,
@@ -68,6 +72,7 @@ pub struct Endpoint {
     /// The monotonic clock's nanoseconds before which a send that may not wait asks the daemon
     /// nothing, because a question went unanswered.
     ask_again_at: AtomicU64,
+    services: rdma::Services,
 }
 
 impl Endpoint {
@@ -108,6 +113,7 @@ impl Endpoint {
             waits_for_tokens: true,
             token_awaited_since: 0.into(),
             ask_again_at: 0.into(),
+            services: rdma::Services::default(),
         })
     }
 

@@ -151,27 +151,58 @@ impl Endpoint {
                 head,
             }));
         }
+        if self.has_used_operations() {
+            while let Some((status, after)) = self.next_status(head, read.tail) {
+                let item = convert(status);
+                if item.is_none() || !peek {
+                    self.set_status_cursor(after);
+                }
+                if let Some(item) = item {
+                    return Ok(Some(Found { item, read, head }));
+                }
+            }
+        }
+        let mut cookie = 0;
         loop {
-            let found = self.daemon.peek(head, read.tail).map_err(|_| RecvError::CutOff)?;
-            let Some(record) = found else { return Ok(None) };
-            // SAFETY: the daemon leaves the record alone until the stored cursor has passed it.
-            let bytes = unsafe { record.bytes() };
-            let (prefix, payload) =
-                Incoming::ref_from_prefix(bytes).map_err(|_| RecvError::CutOff)?;
-            read = ReadCursor {
-                tail: record.next,
-                payload: read.payload.wrapping_add(payload.len() as u32),
+            let Some((prefix, payload, next)) = self.record_at(head, read.tail)? else {
+                return Ok(None);
             };
-            if let Some(item) = Item::decode(prefix, payload).and_then(convert) {
+            read = read.past(next, payload.len());
+            if let Some(item) = Item::decode(prefix, payload, cookie).and_then(convert) {
                 return Ok(Some(Found { item, read, head }));
             }
-            self.client.read.store(read.pack(), Release);
+            // A cookie is consumed only together with its message.
+            if prefix.kind == Incoming::COOKIE {
+                cookie = prefix.time.get();
+            } else {
+                self.client.read.store(read.pack(), Release);
+            }
         }
+    }
+
+    /// The prefix and the payload of the record at a position, and the position after it. The caller
+    /// uses them only until it stores a cursor beyond the record.
+    #[inline(always)]
+    pub(super) fn record_at(
+        &self,
+        head: Head,
+        at: u32,
+    ) -> Result<Option<(&Incoming, &[u8], u32)>, RecvError> {
+        let Some(record) = self.daemon.peek(head, at).map_err(|_| RecvError::CutOff)? else {
+            return Ok(None);
+        };
+        // SAFETY: the daemon leaves the record alone until the stored cursor has passed it.
+        let bytes = unsafe { record.bytes() };
+        let (prefix, payload) = Incoming::ref_from_prefix(bytes).map_err(|_| RecvError::CutOff)?;
+        Ok(Some((prefix, payload, record.next)))
     }
 
     /// The caller holds the receive lock.
     #[inline(always)]
-    fn after_reading(&self, socket: &impl AsFd, head: Head, read: ReadCursor) {
+    fn after_reading(&self, socket: &impl AsFd, head: Head, mut read: ReadCursor) {
+        if self.has_used_operations() {
+            read = self.pass_spent_records(head, read);
+        }
         if head.queued(read.tail) == 0 {
             self.settle_tokens(socket.as_fd(), self.waits_for_tokens);
         }
@@ -234,12 +265,13 @@ impl Endpoint {
         let tail = ReadCursor::unpack(self.client.read.load(Relaxed)).tail;
         Head(self.daemon.receive_head().load(Acquire)).queued(tail) != 0
             || self.client.congestion_cleared.load(Relaxed) != 0
+            || self.client.cookies_waiting() != 0
             || self.is_cut_off()
     }
 
     /// Drains the descriptor's tokens if there is nothing to read. Returns false if one is still on
     /// its way, which it waits for if it `may_wait`. The caller holds the receive lock.
-    fn settle_tokens(&self, fd: BorrowedFd<'_>, may_wait: bool) -> bool {
+    pub(super) fn settle_tokens(&self, fd: BorrowedFd<'_>, may_wait: bool) -> bool {
         let tokens = ClientTokens::new(self.daemon.tokens_sent(), &self.client.tokens_taken);
         if self.written_off.load(Relaxed) != 0 {
             self.look_for_late_token(fd, tokens);

@@ -65,7 +65,7 @@ fn timespec(time: Duration) -> Timespec {
 }
 
 /// Unlike `std::thread::sleep`, it is no cancellation point and cannot panic.
-fn pause(time: Duration) {
+pub(super) fn pause(time: Duration) {
     let _ = rustix::thread::nanosleep(&timespec(time));
 }
 
@@ -91,6 +91,22 @@ impl Endpoint {
             }
         }
         Ok(call_with_retries(connect, request, fd)?.0)
+    }
+
+    /// Makes a request that only the mailbox takes, likewise.
+    pub(super) fn call_by_mailbox(
+        &self,
+        fd: BorrowedFd<'_>,
+        words: Words,
+    ) -> Result<(), ControlError> {
+        let mut stopwatch = Stopwatch::start();
+        loop {
+            match self.post(fd, words, ANSWER_TIMEOUT, UNRUNG_WAIT) {
+                Posted::Answered(outcome) => return Ok(outcome?),
+                Posted::Unheard if stopwatch.read() < RESTART_TIMEOUT => pause(RETRY_PERIOD),
+                _ => return Err(ControlError::Io(Errno::TIMEDOUT.into())),
+            }
+        }
     }
 
     /// Asks for the daemon's report, likewise.
@@ -168,11 +184,11 @@ impl Endpoint {
 /// Makes a request through the daemon's socket, waiting out a restart.
 pub(super) fn call_with_retries(
     connect: impl Fn() -> Result<Channel, ControlError>,
-    request: &Request,
+    request: &impl serde::Serialize,
     fd: BorrowedFd<'_>,
 ) -> Result<(Reply, Channel), ControlError> {
     through_restart(|| {
-        connect().and_then(|mut channel| Ok((channel.call(request, Some(fd))?, channel)))
+        connect().and_then(|mut channel| Ok((channel.exchange(request, Some(fd))?, channel)))
     })
 }
 

@@ -1,4 +1,4 @@
-//! Sending: checking the credit of a destination and writing the record.
+//! Sending: checking the credit of a destination, and waiting for it.
 
 use std::io::{self, IoSlice};
 use std::net::SocketAddr;
@@ -14,9 +14,7 @@ use crate::Completion;
 use crate::shm::address::Target;
 use crate::shm::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use crate::shm::record::Outgoing;
-use crate::shm::{
-    ClientPage, DaemonPage, Head, MAX_DESTINATIONS, QueueFile, QueuePage, RobustGuard, charge,
-};
+use crate::shm::{ClientPage, DaemonPage, Head, RobustGuard, charge};
 
 /// A sender that is ahead of the daemon yields its core each time it has sent this many bytes.
 const YIELD_INTERVAL: u64 = 256 << 10;
@@ -71,6 +69,12 @@ pub enum SendError {
     /// The message has a token, and the daemon is too old for that.
     #[error("the running rdsd does not support completions; upgrade it")]
     Unsupported,
+    /// The message has a cookie or an operation, and the daemon is too old for that.
+    #[error("the running rdsd does not support RDMA operations; upgrade it")]
+    NoOperations,
+    /// Too many cookies of zero-copy sends wait to be taken.
+    #[error("{} zero-copy completions are unread", ClientPage::MAX_ZERO_COPY_COOKIES)]
+    UnreadCookies,
 }
 
 impl SendError {
@@ -79,12 +83,12 @@ impl SendError {
         match self {
             Self::NotBound | Self::NoDestination => libc::ENOTCONN,
             Self::NotUnicast => libc::EINVAL,
-            Self::OtherFamily | Self::Unsupported => libc::EOPNOTSUPP,
+            Self::OtherFamily | Self::Unsupported | Self::NoOperations => libc::EOPNOTSUPP,
             Self::Unreachable => libc::EHOSTUNREACH,
             Self::NoConnection => libc::ENOMEM,
             Self::TooLarge { .. } => libc::EMSGSIZE,
             Self::Full => libc::EAGAIN,
-            Self::Congested => libc::ENOBUFS,
+            Self::Congested | Self::UnreadCookies => libc::ENOBUFS,
             Self::TimedOut => libc::ETIMEDOUT,
             Self::Interrupted => libc::EINTR,
             Self::CutOff => libc::ECONNABORTED,
@@ -168,12 +172,20 @@ impl Endpoint {
             }
             // The slow path tries again and finds any error itself, so that this inlined path need
             // not carry one.
-            _ => self.send_when_possible(&socket, to, parts, len, completion, blocking)?,
+            _ => self.send_when_possible(&socket, blocking, &|fd, checked| {
+                self.attempt(fd, to, parts, len, completion, checked)
+            })?,
         }
+        self.yield_now_and_then(len);
+        Ok(len)
+    }
+
+    /// Call it after sending this many bytes.
+    #[inline(always)]
+    pub(super) fn yield_now_and_then(&self, len: usize) {
         if self.client.sent.load(Relaxed) % YIELD_INTERVAL < charge(len) {
             self.yield_to_daemon();
         }
-        Ok(len)
     }
 
     /// Lets a daemon that is behind run, in case it waits for this core. It then finds the
@@ -190,20 +202,17 @@ impl Endpoint {
     }
 
     #[inline(never)]
-    fn send_when_possible(
+    pub(super) fn send_when_possible(
         &self,
         socket: impl AsFd,
-        to: Option<Target>,
-        parts: &[IoSlice<'_>],
-        len: usize,
-        completion: Option<Completion>,
         mut blocking: Blocking,
+        attempt: &impl Fn(BorrowedFd<'_>, Option<u128>) -> Result<Attempt, SendError>,
     ) -> Result<(), SendError> {
         let mut deadline = Deadline::Option(&self.client.send_timeout);
         let (mut waited, mut checked) = (false, None);
         loop {
             let (fd, seen) = (socket.as_fd(), self.send_progress().observe());
-            let obstacle = match self.attempt(fd, to, parts, len, completion, checked)? {
+            let obstacle = match attempt(fd, checked)? {
                 // A sender that has blocked in this call does not poll its descriptor, and so needs
                 // no write blocker.
                 Attempt::Sent { filled: Some(slot) } if !waited => {
@@ -287,6 +296,32 @@ impl Endpoint {
         if completion.is_some() && !self.supports(DaemonPage::COMPLETIONS) {
             return Err(SendError::Unsupported);
         }
+        self.attempt_with(
+            fd,
+            to,
+            len,
+            checked,
+            #[inline(always)]
+            |slot, port| match self.client.expiry.load(Relaxed) {
+                0 if completion.is_none() => {
+                    self.push_message(slot, Outgoing::new(port, slot as u16).as_bytes(), parts, len)
+                }
+                _ => self.push_with_terms(slot, port, completion, None, parts, len),
+            },
+        )
+    }
+
+    /// The same, for any kind of send with a message of `len` bytes. Once all is in order, `push`
+    /// gets the slot and the port, and says whether the ring had room.
+    #[inline(always)]
+    pub(super) fn attempt_with(
+        &self,
+        fd: BorrowedFd<'_>,
+        to: Option<Target>,
+        len: usize,
+        checked: Option<u128>,
+        push: impl FnOnce(usize, u16) -> bool,
+    ) -> Result<Attempt, SendError> {
         let guard = self.lock_sender().ok_or(SendError::Interrupted)?;
         let to = to.or_else(|| self.client.peer.target()).ok_or(SendError::NoDestination)?;
         let slot = match self.find_slot(to.bits) {
@@ -312,13 +347,9 @@ impl Endpoint {
         if room == 0 {
             return Ok(Attempt::Refused(Obstacle::Credit(slot)));
         }
-        let pushed = match self.client.expiry.load(Relaxed) {
-            0 if completion.is_none() => {
-                self.push(slot, Outgoing::new(to.port, slot as u16).as_bytes(), parts, len)
-            }
-            expiry => self.push_with_terms(slot, to.port, expiry, completion, parts, len),
-        };
-        if !pushed {
+        if self.services.has_bounce_regions() && !self.refresh_bounce_regions(fd)
+            || !push(slot, to.port)
+        {
             return Ok(Attempt::Refused(Obstacle::Space));
         }
         let filled =
@@ -329,115 +360,6 @@ impl Endpoint {
             self.drain_congestion_token(fd);
         }
         Ok(Attempt::Sent { filled })
-    }
-
-    /// As `push`, for a message that has a token, or expires `expiry` milliseconds from now. It is
-    /// not inlined, so that other sends pay only for the branch.
-    #[inline(never)]
-    fn push_with_terms(
-        &self,
-        slot: usize,
-        port: u16,
-        expiry: u32,
-        completion: Option<Completion>,
-        parts: &[IoSlice<'_>],
-        len: usize,
-    ) -> bool {
-        const PREFIX: usize = size_of::<Outgoing>();
-        const WORD: usize = size_of::<u64>();
-        let (mut prefix, mut end, mut flags) = ([0; PREFIX + 2 * WORD], PREFIX, 0);
-        let mut add = |flag: u16, word: u64| {
-            prefix[end..][..WORD].copy_from_slice(word.as_bytes());
-            (end, flags) = (end + WORD, flags | flag);
-        };
-        if expiry != 0 {
-            // Rounded up, so that no message expires early.
-            let now = (self.clock)().as_nanos().div_ceil(1_000_000) as u64;
-            add(Outgoing::EXPIRES, now + u64::from(expiry));
-        }
-        if let Some(Completion { token, on_success }) = completion {
-            add(Outgoing::TOKEN | if on_success { Outgoing::REPORT_SUCCESS } else { 0 }, token);
-        }
-        prefix[..PREFIX].copy_from_slice(Outgoing::new(port, slot as u16 | flags).as_bytes());
-        self.push(slot, &prefix[..end], parts, len)
-    }
-
-    /// Writes and publishes a record. The caller holds the lock.
-    #[inline(always)]
-    fn push(&self, slot: usize, prefix: &[u8], parts: &[IoSlice<'_>], len: usize) -> bool {
-        let size = prefix.len() + len;
-        let (client, total) = (&*self.client, &self.client.destinations[slot].sent);
-        loop {
-            // Acquires the daemon's release of a trimmed head, and of its tail.
-            let head = Head(client.send_head.load(Acquire));
-            let tail = self.daemon.send_tail().load(Acquire) as u32;
-            if head.is_trimming() {
-                return false;
-            }
-            let grow = |span: std::ops::Range<usize>| {
-                let base = ClientPage::RING_OFFSET;
-                let grown = self.client.populate(base + span.start..base + span.end);
-                if !grown {
-                    // Part of a ring is of no use here, and may be the last room there is.
-                    self.client.discard_from(base + span.start);
-                }
-                grown
-            };
-            let Some(mut space) = self.client.ring().reserve(head, tail, size, grow) else {
-                return false;
-            };
-            space.prefetch(1024);
-            let (start, mut rest) = space.body().split_at_mut(prefix.len());
-            start.copy_from_slice(prefix);
-            for part in parts {
-                let (this, later) = rest.split_at_mut(part.len());
-                this.copy_from_slice(part);
-                rest = later;
-            }
-            let next = space.finish(size);
-
-            let before = [
-                slot as u64,
-                head.position().into(),
-                total.load(Relaxed),
-                client.sent.load(Relaxed),
-            ];
-            self.record_undo(before);
-            total.store(before[2] + charge(len), Relaxed);
-            client.sent.store(before[3] + charge(len), Relaxed);
-            // Fails only if the daemon freed the ring's pages meanwhile.
-            if client.send_head.compare_exchange(head.0, next.0, SeqCst, Relaxed).is_ok() {
-                return true;
-            }
-            self.undo_unpublished();
-        }
-    }
-
-    /// Saves the totals for `undo_unpublished`. The position is stored last, because the other
-    /// words count only while it equals the head.
-    #[inline]
-    fn record_undo(&self, [slot, position, slot_total, total]: [u64; 4]) {
-        let undo = &self.client.undo;
-        undo[0].store(slot, Relaxed);
-        undo[2].store(slot_total, Relaxed);
-        undo[3].store(total, Relaxed);
-        std::sync::atomic::compiler_fence(SeqCst);
-        undo[1].store(position | 1 << 32, Relaxed);
-        std::sync::atomic::compiler_fence(SeqCst);
-    }
-
-    /// Takes back the charge of a message that was never published.
-    #[cold]
-    fn undo_unpublished(&self) {
-        let [slot, position, slot_total, total] =
-            self.client.undo.each_ref().map(|w| w.load(Relaxed));
-        if position == u64::from(Head(self.client.send_head.load(Relaxed)).position()) | 1 << 32 {
-            self.client.destinations[slot as usize % MAX_DESTINATIONS]
-                .sent
-                .store(slot_total, Relaxed);
-            self.client.sent.store(total, Relaxed);
-        }
-        self.client.undo[1].store(0, SeqCst);
     }
 
     #[inline]

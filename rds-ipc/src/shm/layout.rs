@@ -70,6 +70,12 @@ impl ReadCursor {
         Self { tail: word as u32, payload: (word >> 32) as u32 }
     }
 
+    /// The cursor after a record that ends at `tail` and has this much payload.
+    #[inline(always)]
+    pub(crate) fn past(self, tail: u32, payload: usize) -> Self {
+        Self { tail, payload: self.payload.wrapping_add(payload as u32) }
+    }
+
     /// For [`ClientPage::read`].
     #[inline]
     pub fn pack(self) -> u64 {
@@ -154,7 +160,16 @@ pub struct ClientPage {
     pub expiry: AtomicU32,
     /// Nonzero to be told when a peer goes down, comes back or loses its state.
     pub watch_peers: AtomicU32,
-    spare: [AtomicU64; 22],
+    /// Zero until the socket starts an operation. Then bit 32, and the position in the receive ring
+    /// before which every status has been taken. Guarded by `receive_lock`.
+    pub status_cursor: AtomicU64,
+    /// How many of `zero_copy_cookies` have ever been added. Guarded by `send_lock`.
+    pub cookies_added: AtomicU32,
+    /// How many have been taken. Guarded by `receive_lock`.
+    pub cookies_taken: AtomicU32,
+    /// In a [service socket](super::service): the serial number of the latest job that was begun.
+    pub started: AtomicU64,
+    spare: [AtomicU64; 19],
     /// The name of the program that made the socket, by its own account.
     pub comm: [AtomicU64; 2],
     /// What the application asks of the daemon.
@@ -164,6 +179,8 @@ pub struct ClientPage {
     pub destinations: [Destination; MAX_DESTINATIONS],
     /// By a hash of an address, the slot where it was last found.
     pub slot_hints: [AtomicU16; MAX_DESTINATIONS],
+    /// A circular queue of the cookies of zero-copy sends, which the application has yet to take.
+    pub zero_copy_cookies: [AtomicU32; ClientPage::MAX_ZERO_COPY_COOKIES],
 }
 
 impl ClientPage {
@@ -173,6 +190,16 @@ impl ClientPage {
     pub const TOKEN: u32 = 2;
     /// In `attention`: a request has been posted.
     pub const REQUEST: u32 = 1 << 8;
+
+    /// How many cookies of zero-copy sends may wait to be taken.
+    pub const MAX_ZERO_COPY_COOKIES: usize = 4096;
+
+    /// How many do.
+    #[inline]
+    pub fn cookies_waiting(&self) -> usize {
+        let taken = self.cookies_taken.load(Ordering::Acquire);
+        self.cookies_added.load(Ordering::Acquire).wrapping_sub(taken) as usize
+    }
 }
 
 // SAFETY: `repr(C)`, a preamble first, and only atomics and mutexes; `ring` asserts the size.
@@ -256,7 +283,23 @@ pub struct DaemonPage {
     /// The part of `released` that was given back ahead of its acknowledgement. A commit stores it
     /// before `released`.
     pub unconfirmed: AtomicU64,
-    spare: [AtomicU64; 14],
+    /// While the ring has records that are held back for an operation, its true [`Head`].
+    pub held_head: AtomicU64,
+    /// Then, one more than the true `delivered`. Otherwise zero.
+    pub held_delivered: AtomicU64,
+    /// In a [service socket](super::service): the number of the socket that it serves.
+    pub serves: AtomicU64,
+    /// In a service socket: the high half of the ids of its operations.
+    pub tag: AtomicU64,
+    /// In a service socket: the ring's tail. The daemon needs a job until it has the verdict.
+    pub retired: AtomicU64,
+    /// In a service socket: requests up to this serial number must not be begun any more.
+    pub revoked: AtomicU64,
+    /// In a service socket: those of them that have been answered.
+    pub expired: AtomicU64,
+    /// In a service socket: one more than the key of the latest bounce region, or zero for none.
+    pub exposed_key: AtomicU64,
+    spare: [AtomicU64; 6],
     /// How many groups `uid` had when it made the socket. Zero if that was not recorded.
     group_count: AtomicU32,
     first_groups: [AtomicU32; FIRST_GROUPS],
@@ -280,6 +323,9 @@ impl DaemonPage {
     pub const PEER_NOTICES: u64 = 2;
     /// In `features`: it understands [`Outgoing::TOKEN`](super::record::Outgoing::TOKEN).
     pub const COMPLETIONS: u64 = 4;
+    /// In `features`: it makes [service sockets](super::service), and understands
+    /// [`Outgoing::EXTENDED`](super::record::Outgoing::EXTENDED).
+    pub const OPERATIONS: u64 = 8;
     /// In `features`: it answers [`ClientPage::request`].
     pub const MAILBOX: u64 = 1 << 8;
 

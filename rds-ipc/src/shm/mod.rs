@@ -13,10 +13,12 @@ pub mod mailbox;
 mod mapping;
 mod mutex;
 mod page;
+pub mod patch;
 mod read_only;
 pub mod record;
 mod ring;
 mod routes;
+pub mod service;
 pub mod signal;
 mod unlocked;
 

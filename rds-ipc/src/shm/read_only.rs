@@ -73,6 +73,11 @@ impl ReadOnly<AtomicU32> {
     pub fn wait(&self, seen: u32, timeout: Option<&futex::Timespec>) -> rustix::io::Result<()> {
         futex::wait(&self.0, futex::Flags::empty(), seen, timeout)
     }
+
+    /// Wakes whoever sleeps on it, although it has not changed.
+    pub(crate) fn wake(&self) {
+        let _ = futex::wake(&self.0, futex::Flags::empty(), i32::MAX as u32);
+    }
 }
 
 impl ReadOnly<AtomicU64> {
@@ -148,6 +153,9 @@ fields!(DaemonPage {
     receive_progress: AtomicU32,
     features: AtomicU64,
     unconfirmed: AtomicU64,
+    tag: AtomicU64,
+    revoked: AtomicU64,
+    exposed_key: AtomicU64,
     answer: AnswerSlot,
     released_by_slot: [AtomicU64; MAX_DESTINATIONS],
     explanation: Explanation,
@@ -249,6 +257,11 @@ impl<P: Page> ReadOnlyMapping<P> {
         let mapping = Mapping::<P>::write_protected(file)?;
         mapping.preamble().check::<P>().map_err(io::Error::other)?;
         Ok(Self(mapping))
+    }
+
+    /// Where some bytes of the mapping are in the file.
+    pub(crate) fn position_of(&self, bytes: &[u8]) -> usize {
+        bytes.as_ptr().addr() - self.0.span().start
     }
 
     /// As [`Mapping::populate_to_read`], for something inside the page.

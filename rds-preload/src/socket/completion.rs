@@ -1,6 +1,7 @@
 //! Oracle's asynchronous sends: a token goes in with a message, and comes back with its outcome.
 
 use libc::c_int;
+use rds_client::ipc::rdma::Status;
 use rds_client::{Completion, Outcome};
 use rustix::io::Errno;
 use zerocopy::{FromBytes, IntoBytes};
@@ -26,15 +27,19 @@ pub fn requested(control: &[u8]) -> Result<Option<Completion>> {
     Ok(asked)
 }
 
+/// The status that stands for the outcome of such a send.
+pub fn status_of(outcome: Outcome) -> Status {
+    match outcome {
+        Outcome::Acknowledged => Status::Success,
+        Outcome::Cancelled => Status::Cancelled,
+        _ => Status::Dropped,
+    }
+}
+
 /// Writes a `struct rds_rdma_notify`: the token, the status, and four bytes of padding.
-pub fn write(token: u64, outcome: Outcome, control: &mut Writer) -> Result<()> {
-    let status: c_int = match outcome {
-        Outcome::Acknowledged => RDS_RDMA_SUCCESS,
-        Outcome::Cancelled => RDS_RDMA_CANCELED,
-        _ => RDS_RDMA_DROPPED,
-    };
+pub fn write(token: u64, status: Status, control: &mut Writer) -> Result<()> {
     let mut data = [0; 16];
     data[..8].copy_from_slice(token.as_bytes());
-    data[8..12].copy_from_slice(status.as_bytes());
+    data[8..12].copy_from_slice((status as c_int).as_bytes());
     control.put(SOL_RDS, RDS_CMSG_RDMA_STATUS, &data)
 }

@@ -14,7 +14,7 @@ use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
 use super::state::{Flag, Word};
-use super::{ask, int_value, names};
+use super::{ask, int_value, names, zero_copy};
 use crate::abi::AF_RDS;
 use crate::registry::Socket;
 use crate::user::{self, Buffer, User};
@@ -52,7 +52,8 @@ pub fn set(socket: Socket<'_>, option: c_int, value: Buffer) -> Result<()> {
             forward(socket, option, value)?;
             follow_timestamps(socket)
         }
-        libc::SO_PEEK_OFF | libc::SO_ZEROCOPY => int_value(value).and(Err(Errno::OPNOTSUPP)),
+        libc::SO_PEEK_OFF => int_value(value).and(Err(Errno::OPNOTSUPP)),
+        libc::SO_ZEROCOPY => zero_copy::set_option(socket, value),
         // On the descriptor, a filter would drop the wake-ups.
         libc::SO_ATTACH_FILTER | libc::SO_ATTACH_BPF => {
             let len = if option == libc::SO_ATTACH_BPF { 4 } else { size_of::<libc::sock_fprog>() };
@@ -74,6 +75,7 @@ pub fn get(socket: Socket<'_>, option: c_int, value: User<u8>, len: User<socklen
         libc::SO_DOMAIN => AF_RDS,
         libc::SO_TYPE => libc::SOCK_SEQPACKET,
         libc::SO_PROTOCOL => 0,
+        libc::SO_ZEROCOPY => socket.has(Flag::ZeroCopy).into(),
         libc::SO_ERROR => socket.set(Word::PendingError, 0) as c_int,
         libc::SO_SNDBUF => (2 * page.send_buffer().load(Relaxed)) as c_int,
         libc::SO_RCVBUF => (2 * page.receive_buffer().load(Relaxed)) as c_int,

@@ -3,6 +3,7 @@
 
 mod address;
 pub mod ancillary;
+mod attachments;
 mod completion;
 mod dialect;
 pub mod generic_options;
@@ -11,11 +12,13 @@ pub mod ioctl;
 pub mod names;
 mod notices;
 pub mod open;
-mod rdma;
+mod operations;
 pub mod rds_options;
 pub mod receive;
+mod regions;
 pub mod send;
 mod state;
+mod zero_copy;
 
 use std::os::fd::AsFd;
 

@@ -34,8 +34,9 @@ pub fn write(socket: Socket<'_>, item: Item<'_>, control: Option<&mut Writer>) -
             peer(name((address, 0).into()), change, control)
         }
         Item::Notice(Notice::Completed { token, outcome, .. }) => {
-            completion::write(token, outcome, control)
+            completion::write(token, completion::status_of(outcome), control)
         }
+        Item::Status { token, status } => completion::write(token, status, control),
         _ => Ok(()),
     }
 }

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 
 use super::generic_options::{self, SO_TIMESTAMP_NEW, SO_TIMESTAMP_OLD};
 use super::state::{Flag, Word};
-use super::{address, ask, info, int_value, names, rdma, report};
+use super::{address, ask, info, int_value, names, regions, report};
 use crate::Result;
 use crate::abi::*;
 use crate::registry::Socket;
@@ -30,7 +30,7 @@ pub fn set(socket: Socket<'_>, option: c_int, value: Buffer) -> Result<()> {
     match option {
         RDS_CANCEL_SENT_TO => cancel_sent_to(socket, value)?,
         RDS_GET_MR | RDS_GET_MR_FOR_DEST | RDS_FREE_MR => {
-            return Err(rdma::refuse_option(socket, option, value));
+            regions::set_option(socket, option, value)?
         }
         RDS_RECVERR => drop(socket.set_flag(Flag::ReceiveErrors, on()?)),
         RDS_CONG_MONITOR if on()? => page.monitor_congestion.store(1, SeqCst),

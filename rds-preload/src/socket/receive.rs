@@ -15,9 +15,11 @@ use super::address::{self, Name};
 use super::ancillary::Writer;
 use super::generic_options::{SO_TIMESTAMP_NEW, SO_TIMESTAMP_OLD};
 use super::state::{Flag, Word};
-use super::{blocking, notices, total_len, vector};
+use super::{blocking, notices, total_len, vector, zero_copy};
 use crate::Result;
-use crate::abi::{MSG_CMSG_COMPAT, RDS_CMSG_INQ, RDS_CMSG_RXPATH_LATENCY, SOL_RDS};
+use crate::abi::{
+    MSG_CMSG_COMPAT, RDS_CMSG_INQ, RDS_CMSG_RDMA_DEST, RDS_CMSG_RXPATH_LATENCY, SOL_RDS,
+};
 use crate::registry::Socket;
 use crate::user::{self, Batched, Buffer, Header, User};
 
@@ -83,7 +85,16 @@ pub fn recvmsg(socket: Socket<'_>, at: User<Header>, flags: c_int) -> Result<isi
     let parts = vector(header.buffers, header.buffer_count, Errno::MSGSIZE)?;
     let mut control = Writer::new(header.control, header.control_len);
     let mut source = Name::Absent;
-    let delivery = receive(socket, parts, flags, Some(&mut control), Some(&mut source))?;
+    let mut received = receive(socket, parts, flags, Some(&mut control), Some(&mut source));
+    // As in Linux, they come with a message or in place of `EAGAIN`, and end no wait.
+    if socket.endpoint.options().cookies_waiting() != 0
+        && flags & (MSG_OOB | MSG_ERRQUEUE) == 0
+        && matches!((&received, &source), (Ok(_), Name::Of(_)) | (Err(Errno::AGAIN), _))
+        && zero_copy::give_cookies(socket, &mut control)?
+    {
+        received = received.or(Ok(Delivery::NOTHING));
+    }
+    let delivery = received?;
     if !header.name.is_null() {
         source.write_to(header.name, at.field(offset_of!(Header, name_len)))?;
     }
@@ -170,7 +181,8 @@ fn receive(
             let copied = scatter(message.payload, parts)?;
             if let Some(control) = control
                 && (socket.get(Word::StampedSince) | socket.get(Word::Traces) != 0
-                    || socket.has(Flag::ReportUnread))
+                    || socket.has(Flag::ReportUnread)
+                    || message.cookie().is_some())
             {
                 annotate(socket, message, flags, control)?;
             }
@@ -216,13 +228,17 @@ fn scatter(payload: &[u8], parts: &[Buffer]) -> Result<usize> {
     Ok(payload.len() - rest.len())
 }
 
-/// Adds the timestamp, the latency trace and the bytes still queued, if the program has asked for them.
+/// Adds the message's cookie, and what the program has asked for of the timestamp, the latency trace
+/// and the bytes still queued.
 fn annotate(
     socket: Socket<'_>,
     message: Message<'_>,
     flags: c_int,
     control: &mut Writer,
 ) -> Result<()> {
+    if let Some(cookie) = message.cookie() {
+        control.put(SOL_RDS, RDS_CMSG_RDMA_DEST, cookie.0.as_bytes())?;
+    }
     let arrived = message.arrived().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
     if (1..=arrived.as_micros() as u64).contains(&socket.get(Word::StampedSince)) {
         let kind =

@@ -7,11 +7,12 @@ use std::slice;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{MSG_DONTWAIT, MSG_EOR, MSG_NOSIGNAL, MSG_ZEROCOPY, c_int, c_uint, socklen_t};
-use rds_client::{Completion, MAX_MESSAGE};
+use rds_client::MAX_MESSAGE;
 use rustix::io::Errno;
 
+use super::attachments::{self, Asked};
 use super::state::Word;
-use super::{address, blocking, completion, names, rdma, total_len, vector};
+use super::{address, blocking, names, total_len, vector};
 use crate::Result;
 use crate::abi::{MSG_CMSG_COMPAT, UIO_MAXIOV};
 use crate::registry::Socket;
@@ -103,7 +104,7 @@ fn transmit(
     }
     match as_slices(parts) {
         Some(parts) if flags & MSG_ZEROCOPY == 0 && control.is_empty() => {
-            queue(socket, parts, flags, to, None)
+            queue(socket, parts, flags, to)
         }
         _ => transmit_unusual(socket, parts, flags, to, control),
     }
@@ -124,9 +125,8 @@ fn queue(
     parts: &[IoSlice<'_>],
     flags: c_int,
     to: Option<SocketAddr>,
-    completion: Option<Completion>,
 ) -> Result<isize> {
-    match socket.endpoint.send_with(socket, to, parts, completion, blocking(flags)) {
+    match socket.endpoint.send(socket, to, parts, blocking(flags)) {
         Ok(len) => Ok(len as isize),
         Err(error) => Err(socket.failure(error.errno())),
     }
@@ -149,21 +149,17 @@ fn transmit_unusual(
     if from.is_ipv4() != peer.is_ipv4() {
         return Err(Errno::OPNOTSUPP);
     }
-    rdma::check_framing(control)?;
+    attachments::check_framing(control)?;
     if total_len(parts)
         > MAX_MESSAGE.min(endpoint.daemon_page().send_buffer().load(Relaxed) as usize)
     {
         return Err(Errno::MSGSIZE);
     }
-    if flags & MSG_ZEROCOPY != 0 {
-        return Err(Errno::INVAL);
-    }
-    rdma::refuse_operations(control)?;
-    let completion = completion::requested(control)?;
+    let asked = Asked::read(socket, control, flags)?;
     match as_slices(parts) {
-        Some(parts) => queue(socket, parts, flags, to, completion),
-        None if total_len(parts) == 0 => queue(socket, &[], flags, to, completion),
-        None => queue_around_nulls(socket, parts, flags, to, completion),
+        Some(parts) => asked.send(socket, parts, flags, peer),
+        None if total_len(parts) == 0 => asked.send(socket, &[], flags, peer),
+        None => queue_around_nulls(socket, parts, flags, peer, asked),
     }
 }
 
@@ -173,8 +169,8 @@ fn queue_around_nulls(
     socket: Socket<'_>,
     parts: &[Buffer],
     flags: c_int,
-    to: Option<SocketAddr>,
-    completion: Option<Completion>,
+    to: SocketAddr,
+    asked: Asked<'_>,
 ) -> Result<isize> {
     // On the stack, because a cancelled thread would not free a `Vec`.
     let mut slices = [MaybeUninit::<IoSlice<'_>>::uninit(); UIO_MAXIOV];
@@ -184,5 +180,5 @@ fn queue_around_nulls(
     }
     // SAFETY: the loop has written each.
     let parts = unsafe { slice::from_raw_parts(slices.as_ptr().cast(), slices.len()) };
-    queue(socket, parts, flags, to, completion)
+    asked.send(socket, parts, flags, to)
 }

@@ -28,7 +28,7 @@ pub enum Word {
 /// A bit of [`Word::Flags`].
 #[derive(Clone, Copy)]
 pub enum Flag {
-    /// `RDS_RECVERR`. It concerns only RDMA operations, so it does nothing but read back.
+    /// `RDS_RECVERR`. It concerns only RDMA operations.
     ReceiveErrors = 1,
     /// Timestamps come as `SO_TIMESTAMP_NEW`.
     NewTimestamps = 2,
@@ -36,6 +36,8 @@ pub enum Flag {
     Filtered = 4,
     /// `SO_RDS_INQ`.
     ReportUnread = 8,
+    /// `SO_ZEROCOPY`.
+    ZeroCopy = 16,
 }
 
 impl Socket<'_> {

@@ -80,8 +80,17 @@ impl Connection {
         let (lane, path) = self.branch_in_greeting();
         let paths = if self.transport.is_rdma() { 0 } else { self.wanted_paths };
         let tls = self.offers_tls;
-        Offer { grants: true, lanes: true, reads_hidden: true, tls, lane, path, paths }
-            .write(&mut hello, identity, form);
+        Offer {
+            grants: true,
+            lanes: true,
+            reads_hidden: true,
+            operations: true,
+            tls,
+            lane,
+            path,
+            paths,
+        }
+        .write(&mut hello, identity, form);
         self.links[index].greeted = Some(form);
         self.actions.push_back(Action::Greet(self.links[index].id, hello));
     }

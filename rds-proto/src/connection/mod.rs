@@ -8,6 +8,7 @@ mod lanes;
 mod lifecycle;
 mod notices;
 mod numbered_paths;
+mod operations;
 mod paths;
 mod ping_ack;
 mod receive;

@@ -83,7 +83,8 @@ impl Connection {
             self.note_for_ack(header);
             return Verdict::Duplicate;
         }
-        if header.destination.get() > PROBE_PORT && header.source != PING_PORT {
+        let is_for_socket = header.destination.get() > PROBE_PORT && header.source != PING_PORT;
+        if is_for_socket || self.is_operation(header) {
             return Verdict::Deliver;
         }
         self.reserved_port(link, header, now)
@@ -96,6 +97,7 @@ impl Connection {
     pub fn continues(before: &Header, header: &Header) -> bool {
         (before.flags | header.flags) & !flag::REPORT == 0
             && header.ack == 0
+            && header.has_no_extensions()
             && (header.source, header.destination) == (before.source, before.destination)
             && header.sequence.get() == before.sequence.get().wrapping_add(1)
             && header.destination.get() > PROBE_PORT
@@ -110,7 +112,8 @@ impl Connection {
         self.durable.peer == Peer::Rdsd
             && self.primary() == Some(link)
             && expected.is_some_and(|expected| header.sequence.get() >= expected.max(1))
-            && !header.has(flag::MAP | flag::UNDELIVERED)
+            && !header.has(flag::MAP | flag::UNDELIVERED | flag::OPERATION)
+            && header.has_no_extensions()
             && header.destination.get() > PROBE_PORT
             && header.source != PING_PORT
     }

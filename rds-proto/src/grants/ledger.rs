@@ -10,7 +10,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::{Ask, MAX_NEED, STANDING};
+use super::{Ask, MAX_FRAME, STANDING};
 
 /// How full a port is, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,7 +48,7 @@ impl<K> Default for Ledger<K> {
 impl Ask {
     /// The answer for a port with no socket, whose messages take no room.
     pub fn grant_unbound(self) -> u32 {
-        self.need.min(MAX_NEED as u32) + self.wish.min(STANDING as u32)
+        self.need.min(MAX_FRAME as u32) + self.wish.min(STANDING as u32)
     }
 }
 
@@ -66,7 +66,7 @@ impl<K: Copy + Ord> Ledger<K> {
         }
         match ask.need {
             0 => self.queue.push_front((who, ask)),
-            need => self.queue.push_back((who, Ask { need: need.min(MAX_NEED as u32), ..ask })),
+            need => self.queue.push_back((who, Ask { need: need.min(MAX_FRAME as u32), ..ask })),
         }
     }
 
@@ -75,7 +75,7 @@ impl<K: Copy + Ord> Ledger<K> {
         let taken = unread + self.reserved;
         self.queue.front().filter(|(_, ask)| ask.need == 0 || taken < cap)?;
         // A sender that asks and never sends must not be able to take the whole port.
-        let most = (cap / 2).max(MAX_NEED + STANDING);
+        let most = (cap / 2).max(MAX_FRAME + STANDING);
         let may_have = |(who, ask): &(K, Ask)| {
             ask.need == 0 || self.accounts.get(who).is_none_or(|account| account.promised < most)
         };

@@ -25,12 +25,14 @@ pub(crate) use frame::Frame;
 pub use ledger::{Ledger, Level};
 pub(crate) use windows::Windows;
 
-use crate::wire::{HEADER_LEN, MAX_PAYLOAD};
+use crate::wire::{HEADER_LEN, MAX_OPERATION_PAYLOAD, MAX_PAYLOAD};
 
 /// The room that a sender has at each port without asking: one message of 64 KiB.
 pub const STANDING: usize = (64 << 10) + HEADER_LEN;
-/// The most that one request can need: the longest frame.
+/// The most that a request for messages needs: the frame of the longest one.
 pub const MAX_NEED: usize = MAX_PAYLOAD + HEADER_LEN;
+/// The most that any request can need: the frame of the longest operation.
+pub const MAX_FRAME: usize = MAX_OPERATION_PAYLOAD + HEADER_LEN;
 
 /// What the driver must act on. Events come in the order of their causes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

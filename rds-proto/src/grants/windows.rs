@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{Ask, Frame, MAX_NEED, STANDING};
+use super::{Ask, Frame, MAX_FRAME, STANDING};
 
 /// The most room that a sender wishes for: the largest send buffer, twice.
 const MAX_WISH: usize = 32 << 20;
@@ -109,7 +109,7 @@ impl Windows {
     /// Asks for whatever is missing for messages of this many bytes.
     pub(crate) fn ask(&mut self, port: u16, bytes: usize) -> Option<Frame> {
         let window = self.at(port);
-        let need = bytes.min(MAX_NEED).saturating_sub(window.room);
+        let need = bytes.min(MAX_FRAME).saturating_sub(window.room);
         (need > 0 && !window.asking).then(|| window.ask(port, need))
     }
 

@@ -18,6 +18,7 @@ const GRANTS: u8 = 1;
 const LANES: u8 = 2;
 const READS_HIDDEN: u8 = 4;
 const TLS: u8 = 8;
+const OPERATIONS: u8 = 16;
 
 /// The two ways to write a greeting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +50,8 @@ pub struct Offer {
     pub reads_hidden: bool,
     /// It has TLS on. If both ends say so on a plain link, they make another.
     pub tls: bool,
+    /// It takes and answers [operations](crate::operation).
+    pub operations: bool,
     /// The lane that this TCP link is for. Zero on RDMA, whose handshake has named it.
     pub lane: u8,
     /// The path that this TCP link is for.
@@ -105,6 +108,7 @@ impl Offer {
             lanes: abilities & LANES != 0,
             reads_hidden: abilities & READS_HIDDEN != 0,
             tls: abilities & TLS != 0,
+            operations: abilities & OPERATIONS != 0,
             lane: lane.unwrap_or(padded_lane),
             path: if paths > 0 { path } else { 0 },
             paths: paths.min(MAX_PATHS),
@@ -130,5 +134,6 @@ impl Offer {
             | (u8::from(self.lanes) * LANES)
             | (u8::from(self.reads_hidden) * READS_HIDDEN)
             | (u8::from(self.tls) * TLS)
+            | (u8::from(self.operations) * OPERATIONS)
     }
 }

@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use super::Header;
 
+const RDMA: u8 = 2;
+const RDMA_DEST: u8 = 3;
 pub(super) const PATHS: u8 = 5;
 pub(super) const GENERATION: u8 = 6;
 pub(super) const CAPABILITIES: u8 = 7;
@@ -20,9 +22,9 @@ fn walk(space: [u8; 16]) -> impl Iterator<Item = (u8, Range<usize>)> {
         let size = match kind {
             NUMBERED_PATHS => 1,
             PATHS => 2,
-            1 | 2 | GENERATION | CAPABILITIES | IDLE_INTERVAL => 4,
-            // An RDMA cookie, the size of an RDMA operation, and Oracle's checksum.
-            3 | 4 | 9 => 8,
+            1 | RDMA | GENERATION | CAPABILITIES | IDLE_INTERVAL => 4,
+            // The last two are Oracle's: the size of an RDMA operation, and a checksum.
+            RDMA_DEST | 4 | 9 => 8,
             GRANT => 11,
             RDSD => 12,
             _ => return None,
@@ -61,6 +63,34 @@ impl Header {
     pub(crate) fn set_extension(&mut self, kind: u8, body: &[u8]) {
         self.extensions = [0; 16];
         append(&mut self.extensions, kind, body);
+    }
+
+    /// Whether its list of extensions is empty.
+    #[inline]
+    pub fn has_no_extensions(&self) -> bool {
+        self.extensions[0] == 0
+    }
+
+    /// Extension 3: the key and the offset of a cookie that goes with the message.
+    pub fn cookie(&self) -> Option<(u32, u32)> {
+        let both = u64::from_be_bytes(*self.extension(RDMA_DEST)?.first_chunk()?);
+        Some(((both >> 32) as u32, both as u32))
+    }
+
+    /// Adds extension 3.
+    pub fn set_cookie(&mut self, key: u32, offset: u32) {
+        let body = [key, offset].map(u32::to_be_bytes);
+        append(&mut self.extensions, RDMA_DEST, body.as_flattened());
+    }
+
+    /// Extension 2: the key of the read or write that a kernel made before it sent the message.
+    pub fn used_key(&self) -> Option<u32> {
+        self.extension(RDMA)?.first_chunk().copied().map(u32::from_be_bytes)
+    }
+
+    /// Adds extension 2.
+    pub fn set_used_key(&mut self, key: u32) {
+        append(&mut self.extensions, RDMA, &key.to_be_bytes());
     }
 
     /// Whether it has extension 8: its sender tells TCP paths apart by their source ports.

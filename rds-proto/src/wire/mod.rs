@@ -20,6 +20,10 @@ pub const HEADER_LEN: usize = 48;
 pub const MAX_PAYLOAD: usize = 1 << 20;
 /// The largest payload that rdsd takes from a peer. Oracle's kernel sends up to a page more.
 pub const MAX_RECEIVED_PAYLOAD: usize = MAX_PAYLOAD + 4096;
+/// Bytes that begin the payload of an [operation](crate::operation).
+pub const DESCRIPTOR_LEN: usize = 64;
+/// The largest payload of an operation: its descriptor, its data and its message.
+pub const MAX_OPERATION_PAYLOAD: usize = DESCRIPTOR_LEN + 2 * MAX_PAYLOAD;
 /// The most TCP paths that a connection can have.
 pub const MAX_PATHS: u8 = 8;
 /// Bytes in a congestion map: a bit for each port.
@@ -45,6 +49,9 @@ pub mod flag {
     pub const HEARTBEAT_PING: u8 = 0x08;
     /// The answer to a heartbeat.
     pub const HEARTBEAT_PONG: u8 = 0x10;
+    /// Between two rdsd: the frame is an [operation](crate::operation). Oracle's kernel has another
+    /// use for this bit.
+    pub const OPERATION: u8 = 0x20;
     /// Between two rdsd: the sender wants to know if no socket is at the port.
     pub const REPORT: u8 = 0x40;
     /// Between two rdsd: the answer to [`REPORT`], with the ports swapped.
@@ -129,7 +136,9 @@ impl Header {
         let len = self.len.get();
         if self.is_map() && len as usize != MAP_LEN {
             Err(HeaderError::MapLength(len))
-        } else if len as usize > MAX_RECEIVED_PAYLOAD {
+        } else if len as usize > MAX_RECEIVED_PAYLOAD
+            && !(self.has(flag::OPERATION) && len as usize <= MAX_OPERATION_PAYLOAD)
+        {
             Err(HeaderError::TooLong(len))
         } else {
             Ok(len as usize)

@@ -2,7 +2,7 @@
 
 use std::io::IoSlice;
 
-use rds_proto::wire::{HEADER_LEN, Header};
+use rds_proto::wire::{HEADER_LEN, Header, flag};
 
 use super::{Framing, KERNEL_PAYLOAD};
 
@@ -26,7 +26,7 @@ impl<'a> Input<'a> {
 
     /// Fills as much of `into` as it can, and returns how much that was.
     #[inline]
-    fn take(&mut self, into: &mut [u8]) -> usize {
+    pub fn take(&mut self, into: &mut [u8]) -> usize {
         let wanted = into.len().min(self.len);
         let mut done = 0;
         while done < wanted {
@@ -59,14 +59,17 @@ pub struct Packer {
     /// The start of a header or fragment that a write ended in. A kernel takes only whole ones.
     partial: Vec<u8>,
     ack: u64,
+    /// See [`Packer::take_operation`].
+    operation: Option<Header>,
 }
 
 impl Packer {
     pub fn new(framing: Framing) -> Self {
-        Self { framing, serial: 0, frame: None, partial: Vec::new(), ack: 0 }
+        Self { framing, serial: 0, frame: None, partial: Vec::new(), ack: 0, operation: None }
     }
 
-    /// Fills `buffer` with the next SEND, or takes all of `input` and waits for more.
+    /// Fills `buffer` with the next SEND, or takes all of `input` and waits for more. With a kernel
+    /// it also stops after the header of an operation.
     #[inline]
     pub fn pack(&mut self, input: &mut Input<'_>, buffer: &mut [u8]) -> Option<Packed> {
         match self.framing {
@@ -76,6 +79,29 @@ impl Packer {
                 Some(self.own_header(payload))
             }
         }
+    }
+
+    /// The header at which [`Packer::pack`] has stopped, if any. The caller takes the frame's
+    /// descriptor and data from the input, and then calls [`Packer::begin`].
+    #[inline]
+    pub fn take_operation(&mut self) -> Option<Header> {
+        self.operation.take()
+    }
+
+    /// Starts a frame for a kernel, whose payload is next in the input.
+    pub fn begin(&mut self, mut header: Header) {
+        // Of the headers that Linux takes in one go, only the last one's ack counts.
+        if header.ack == 0 {
+            header.ack = self.ack.into();
+        }
+        self.ack = header.ack.get();
+        self.frame = Some((header, header.len.get() as usize));
+    }
+
+    /// Whether it has a SEND to make without any input.
+    #[inline]
+    pub fn has_empty_frame(&self) -> bool {
+        matches!(self.frame, Some((_, 0)))
     }
 
     /// A SEND that adds nothing to the stream. It may come in the middle of a message.
@@ -100,13 +126,10 @@ impl Packer {
         let (head, body) = buffer.split_at_mut(HEADER_LEN);
         if self.frame.is_none() {
             self.fill(input, head)?;
-            let mut header = *Header::peek(head)?;
-            // Of the headers that Linux takes in one go, only the last one's ack counts.
-            if header.ack == 0 {
-                header.ack = self.ack.into();
+            match *Header::peek(head)? {
+                header if header.has(flag::OPERATION) => self.operation = Some(header),
+                header => self.begin(header),
             }
-            self.ack = header.ack.get();
-            self.frame = Some((header, header.len.get() as usize));
         }
         let (header, left) = self.frame?;
         let payload = left.min(KERNEL_PAYLOAD);

@@ -6,6 +6,7 @@ mod route;
 mod versions;
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::io::IoSlice;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -18,7 +19,8 @@ use listener::Listener;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollTimeout};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use rds_proto::DropReason::{IbQpEvent, IbUmmod};
-use rds_proto::transport::{Event, LinkId, LinkInfo, ListenError, Transport};
+use rds_proto::operation::Performed;
+use rds_proto::transport::{BounceRegion, Event, LinkId, LinkInfo, ListenError, Transport};
 use rds_proto::{ConnKey, Failure, Time, TransportKind};
 use rds_rdma_sys::LoadError;
 use versions::Versions;
@@ -27,6 +29,7 @@ use crate::devices::{Devices, Source};
 use crate::link::{Link, Live};
 use crate::settings::{Settings, SettingsError};
 use crate::verbs::Libraries;
+use crate::verbs::bounce::Bounce;
 use crate::verbs::cm::EventChannel;
 use crate::verbs::completion::{Batch, CompletionQueue};
 use crate::verbs::destroyer;
@@ -68,6 +71,8 @@ pub struct IbTransport {
     links: BTreeMap<u64, Box<Link>>,
     /// Closed attempts that cannot be released yet: see [`Link::close`].
     abandoned: BTreeMap<u64, Live>,
+    /// By key.
+    bounces: BTreeMap<u32, Bounce>,
     listeners: Vec<Listener>,
     versions: Versions,
     /// Started by the first attempt.
@@ -114,6 +119,7 @@ impl IbTransport {
             lib,
             links: BTreeMap::new(),
             abandoned: BTreeMap::new(),
+            bounces: BTreeMap::new(),
             listeners: Vec::new(),
             versions: Versions::default(),
             resolver: None,
@@ -169,6 +175,7 @@ impl IbTransport {
             IbUmmod.with(format!("{} was removed", name.as_deref().unwrap_or("the device")));
         self.fail_links_on(device, &failure);
         self.abandoned.retain(|_, live| live.device != device);
+        self.bounces.retain(|_, bounce| bounce.device() != device);
         self.listeners_lost(device, &failure);
         let removed = |name| Event::Device { name, change: "removed".to_owned() };
         self.events.extend(self.devices.close(device).map(removed));
@@ -336,6 +343,28 @@ impl Transport for IbTransport {
         self.links.get_mut(&link.0).map_or(Ok(0), |link| link.read(into, &mut self.events))
     }
 
+    fn take_performed(&mut self, link: LinkId) -> Option<Performed> {
+        self.links.get_mut(&link.0)?.performed.pop_front()
+    }
+
+    fn expose(&mut self, link: LinkId, offset: u32, len: usize) -> Result<u32, String> {
+        let live = self.links.get(&link.0).and_then(|link| link.live.as_ref().ok());
+        let device = live.and_then(|live| self.devices.get(live.device));
+        let bounce = device.ok_or("its link has just dropped")?.bounce(offset, len)?;
+        match self.bounces.entry(bounce.key()) {
+            Entry::Vacant(entry) => Ok(entry.insert(bounce).key()),
+            Entry::Occupied(_) => Err("another device has given out the same key".to_owned()),
+        }
+    }
+
+    fn bounce_region(&self, key: u32) -> Option<&dyn BounceRegion> {
+        Some(self.bounces.get(&key)?)
+    }
+
+    fn withdraw(&mut self, key: u32) {
+        self.bounces.remove(&key);
+    }
+
     fn close(&mut self, closed: LinkId) {
         let Some(link) = self.links.remove(&closed.0) else { return };
         self.abandoned.extend(link.close().map(|live| (closed.0, live)));
@@ -394,6 +423,7 @@ impl Drop for IbTransport {
     fn drop(&mut self) {
         std::mem::take(&mut self.links).into_values().for_each(|link| drop(link.close()));
         self.abandoned.clear();
+        self.bounces.clear();
         // No tick is left to do this.
         destroyer::finish();
     }

@@ -61,6 +61,11 @@ impl Completion {
         self.status == IBV_WC_WR_FLUSH_ERR
     }
 
+    /// Whether the peer's device refused a READ or a WRITE.
+    pub fn was_refused(&self) -> bool {
+        matches!(self.status, IBV_WC_REM_ACCESS_ERR | IBV_WC_REM_INV_REQ_ERR | IBV_WC_REM_OP_ERR)
+    }
+
     pub fn describe(&self) -> String {
         // SAFETY: any number gives a static string.
         let name = |verbs: &Verbs| unsafe { text(verbs.ibv_wc_status_str(self.status)) };

@@ -28,6 +28,16 @@ pub(super) struct Memory {
 }
 
 impl Memory {
+    pub fn new(slots: u32, slot_len: usize) -> Result<Self> {
+        let len = NonZeroUsize::new(slots as usize * slot_len);
+        let len = len.ok_or(Error::new("mmap", libc::EINVAL))?;
+        let protection = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        // SAFETY: a new mapping overlaps nothing.
+        let base = unsafe { mmap_anonymous(None, len, protection, MapFlags::MAP_PRIVATE) }
+            .map_err(|errno| Error::new("mmap", errno as c_int))?;
+        Ok(Self { base: base.cast(), slots, slot_len })
+    }
+
     fn len(&self) -> usize {
         self.slots as usize * self.slot_len
     }
@@ -55,17 +65,11 @@ pub struct Pool {
 
 impl Pool {
     pub fn new(domain: &Rc<Domain>, slots: u32, slot_len: usize) -> Result<Self> {
-        let len = NonZeroUsize::new(slots as usize * slot_len);
-        let len = len.ok_or(Error::new("mmap", libc::EINVAL))?;
-        let protection = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
-        // SAFETY: a new mapping overlaps nothing.
-        let base = unsafe { mmap_anonymous(None, len, protection, MapFlags::MAP_PRIVATE) }
-            .map_err(|errno| Error::new("mmap", errno as c_int))?;
-        let memory = Rc::new(Memory { base: base.cast(), slots, slot_len });
+        let memory = Rc::new(Memory::new(slots, slot_len)?);
         let (verbs, access) = (domain.context.lib().verbs, IBV_ACCESS_LOCAL_WRITE as c_int);
         // SAFETY: the domain is live, and the mapping outlives the region.
         let region = check_pointer("ibv_reg_mr", unsafe {
-            verbs.ibv_reg_mr(domain.pd.as_ptr(), base.as_ptr(), len.get(), access)
+            verbs.ibv_reg_mr(domain.pd.as_ptr(), memory.slot(0).cast(), memory.len(), access)
         })?;
         Ok(Self { region, memory, domain: domain.clone() })
     }

@@ -2,6 +2,7 @@
 //!
 //! Each object keeps alive what it was made from, so they are destroyed in the right order.
 
+pub mod bounce;
 pub mod cm;
 pub mod completion;
 pub mod destroyer;

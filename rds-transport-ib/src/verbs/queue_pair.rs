@@ -29,6 +29,10 @@ pub struct QueuePair {
     posted: Vec<bool>,
     receives: Vec<ibv_recv_wr>,
     receive_buffers: Vec<ibv_sge>,
+    /// The buffer of READs and WRITEs, once there has been one.
+    staging: Option<Pool>,
+    /// The send slot of the one that is under way.
+    transfer: Option<u32>,
     pool: ManuallyDrop<Pool>,
     reservation: ManuallyDrop<Reservation>,
     id: Rc<CmId>,
@@ -66,6 +70,8 @@ impl QueuePair {
             posted: Vec::new(),
             receives: Vec::new(),
             receive_buffers: Vec::new(),
+            staging: None,
+            transfer: None,
             pool: ManuallyDrop::new(pool),
             reservation: ManuallyDrop::new(reservation),
             id: id.clone(),
@@ -207,6 +213,52 @@ impl QueuePair {
         check("ibv_post_send", posted)
     }
 
+    /// The first `len` bytes of the buffer for READs and WRITEs, which keeps its contents unless it
+    /// has to grow. None may be under way.
+    pub fn staging(&mut self, len: usize) -> Result<&mut [u8]> {
+        assert!(self.transfer.is_none());
+        self.staging.take_if(|pool| pool.memory.slot_len < len);
+        let pool = match self.staging.take() {
+            Some(pool) => pool,
+            None => Pool::new(&self.pool.domain, 1, len.next_power_of_two().max(4096))?,
+        };
+        // SAFETY: it is mapped, and the device does not have it until `post_transfer` ends this borrow.
+        Ok(unsafe { slice::from_raw_parts_mut(self.staging.insert(pool).memory.slot(0), len) })
+    }
+
+    /// Posts a READ into the first `len` bytes of that buffer, or a WRITE from them. There must be a
+    /// free send slot, and nothing staged.
+    pub fn post_transfer(
+        &mut self,
+        writes: bool,
+        (rkey, remote_addr): (u32, u64),
+        len: usize,
+    ) -> Result<()> {
+        let addr = self.staging(len)?.as_ptr() as u64;
+        let lkey = self.staging.as_ref().map_or(0, Pool::key);
+        let (slot, mut buffer) = (self.next_send().0, ibv_sge { addr, length: len as u32, lkey });
+        let mut request = ibv_send_wr {
+            wr_id: WorkId::send(self.token, slot).0,
+            sg_list: &raw mut buffer,
+            num_sge: 1,
+            opcode: if writes { IBV_WR_RDMA_WRITE } else { IBV_WR_RDMA_READ },
+            send_flags: IBV_SEND_SIGNALED,
+            ..Default::default()
+        };
+        (request.wr.rdma.rkey, request.wr.rdma.remote_addr) = (rkey, remote_addr);
+        (self.sends_in_use, self.transfer) = (self.sends_in_use + 1, Some(slot));
+        // SAFETY: the buffer stays the device's until the request completes.
+        check("ibv_post_send", unsafe {
+            ibv_post_send(self.raw, &raw mut request, &mut ptr::null_mut())
+        })
+    }
+
+    /// Whether this is the completion of the READ or WRITE, which then is no longer under way.
+    #[inline]
+    pub fn ends_transfer(&mut self, completion: Completion) -> bool {
+        self.transfer.take_if(|slot| completion.is_send() && completion.slot() == *slot).is_some()
+    }
+
     /// Frees the slot of a successful send, and those before it.
     #[inline]
     pub fn sent(&mut self, completion: Completion) {
@@ -273,7 +325,11 @@ impl Drop for QueuePair {
             (*self.id.raw()).qp = ptr::null_mut();
             let used =
                 (ManuallyDrop::take(&mut self.pool), ManuallyDrop::take(&mut self.reservation));
-            destroyer::destroy(self.id.lib(), self.raw, (used, self.id.clone()));
+            destroyer::destroy(
+                self.id.lib(),
+                self.raw,
+                (used, self.staging.take(), self.id.clone()),
+            );
         }
     }
 }

@@ -3,12 +3,14 @@
 use std::io;
 use std::os::fd::OwnedFd;
 
-use rds_ipc::control::{ExtendedReply, Frame, Refusal, RefusalCode, Reply, Request};
+use rds_ipc::control::{
+    ExtendedReply, ExtendedRequest, Frame, Refusal, RefusalCode, Reply, Request,
+};
 use rds_ipc::shm::LAYOUT;
 
 use super::stream::{Input, MAX_JSON, Stream, parse_request, refuse_frame};
 use super::{Services, groups, plain, privileged};
-use crate::engine::{Credentials, Engine, Fingerprint};
+use crate::engine::{Credentials, Engine, Fingerprint, Opened, SocketNumber};
 
 pub(super) async fn serve(
     stream: Stream,
@@ -18,7 +20,20 @@ pub(super) async fn serve(
     let mut input = Input::default();
     loop {
         let request = match input.next(MAX_JSON) {
-            Ok(Some(Frame::Json(body))) => parse_request(body),
+            Ok(Some(Frame::Json(body))) => match parse_request(body) {
+                Err(_) if parse_request(body) == Ok(ExtendedRequest::OpenService) => {
+                    let shown = input.descriptor.take();
+                    let opened = services
+                        .engine
+                        .with(|engine| engine.open_service(identify(engine, shown)?, client.pid));
+                    let (reply, descriptors) =
+                        opened.map_or_else(|why| alone(Reply::Refused(why)), hand_over);
+                    stream.reply(&reply, &descriptors).await?;
+                    tokio::task::yield_now().await;
+                    continue;
+                }
+                request => request,
+            },
             Ok(Some(Frame::Datagram { .. })) => {
                 Err(RefusalCode::NotBound.because("send a `plain` request before any datagram"))
             }
@@ -85,21 +100,13 @@ fn answer(
     client: Credentials,
     attached: Option<Fingerprint>,
 ) -> Result<(Reply, Vec<OwnedFd>), Refusal> {
-    let socket = match attached {
-        Some(descriptor) => engine.identify(descriptor),
-        None => {
-            Err(RefusalCode::Invalid.because("this request needs a socket's descriptor attached"))
-        }
-    };
+    let socket = identify(engine, attached);
     let reply = match request {
         Request::Open { layout } => {
             check_layout(layout)?;
-            let opened =
-                engine.open_socket_with_groups(client, &groups::of_peer(&stream.socket))?;
-            return Ok((
-                Reply::Done,
-                [opened.descriptor].into_iter().chain(opened.files).collect(),
-            ));
+            return engine
+                .open_socket_with_groups(client, &groups::of_peer(&stream.socket))
+                .map(hand_over);
         }
         Request::Attach { layout } => {
             check_layout(layout)?;
@@ -116,6 +123,17 @@ fn answer(
         _ => return Err(RefusalCode::Invalid.because("that request belongs to plain mode")),
     };
     Ok(alone(reply))
+}
+
+fn identify(engine: &Engine, attached: Option<Fingerprint>) -> Result<SocketNumber, Refusal> {
+    let missing =
+        || RefusalCode::Invalid.because("this request needs a socket's descriptor attached");
+    engine.identify(attached.ok_or_else(missing)?)
+}
+
+/// The reply that gives a client a new socket.
+fn hand_over(opened: Opened) -> (Reply, Vec<OwnedFd>) {
+    (Reply::Done, [opened.descriptor].into_iter().chain(opened.files).collect())
 }
 
 /// A reply with no descriptors.

@@ -6,13 +6,15 @@ use std::net::SocketAddr;
 use std::num::NonZeroU64;
 
 use rds_ipc::Completion;
-use rds_ipc::shm::record::Outgoing;
+use rds_ipc::shm::record::{Extension, Outgoing, Report};
 use rds_ipc::shm::{self, ClientPage, Head, QueueFile, QueuePage, Record};
-use rds_proto::wire::{HEADER_LEN, Header, MAX_PAYLOAD};
-use zerocopy::IntoBytes;
+use rds_proto::operation::Descriptor;
+use rds_proto::wire::{DESCRIPTOR_LEN, HEADER_LEN, Header, MAX_OPERATION_PAYLOAD, flag};
+use zerocopy::{FromZeros, IntoBytes};
 
 use super::Context;
 use super::completion::{self, Ended};
+use super::operations::started::Request;
 use super::release::Why;
 use crate::peers::Peers;
 use crate::sockets::{
@@ -56,6 +58,11 @@ pub(crate) enum Stop {
     Done,
     /// Call [`route`] or [`skip`] for this message, and then [`copy`] again.
     Ask(Unrouted),
+    /// It has taken an operation to this address, which the caller must record before the commit.
+    /// Then call [`copy`] again.
+    Started(Request, SocketAddr),
+    /// The same for a patch to the bounce region with this key, which the caller must make.
+    Refresh(u32, Vec<u8>),
     /// The next message must wait, for this reason.
     NoRoom(&'static str),
     Fault(Fault),
@@ -70,6 +77,7 @@ pub(crate) struct Unrouted {
     len: usize,
     next: u32,
     completion: Option<Completion>,
+    pub(crate) request: Option<Request>,
 }
 
 impl Unrouted {
@@ -80,7 +88,7 @@ impl Unrouted {
     /// Its end, if it is discarded.
     pub(crate) fn ended(&self, why: Why) -> Ended {
         let (to, kind) = (self.destination(), why.completion(false));
-        Ended { completion: self.completion, count: 1, to, kind }
+        Ended { completion: self.completion, count: 1, to, kind, operation: self.request.is_some() }
     }
 }
 
@@ -99,7 +107,8 @@ pub(crate) fn begin(
     }
     let source = socket.address.ok_or("it sent before it was bound")?;
     // The client enforces the exact limit. This one only bounds what a client that lies can gain.
-    let limit = shm::total_send_limit(cx.config.limits.max_buffer.into()) + 2 * MAX_PAYLOAD as u64;
+    let limit = shm::total_send_limit(cx.config.limits.max_buffer.into())
+        + 2 * MAX_OPERATION_PAYLOAD as u64;
     let outstanding = socket.send.uncredited();
     // A socket with nothing outstanding can always send, so its user's other sockets cannot stop it
     // for good.
@@ -140,7 +149,8 @@ pub(crate) fn copy(
             Ok(None) => return Stop::Done,
             Err(corrupt) => return Stop::Fault(corrupt.0),
         };
-        let Some(Envelope { prefix, deadline, completion, offset, len }) = Envelope::read(&record)
+        let Some(Envelope { prefix, deadline, mut completion, extension, offset, len }) =
+            Envelope::read(&record)
         else {
             return Stop::Fault("a message's size is out of range");
         };
@@ -148,6 +158,23 @@ pub(crate) fn copy(
         let budget = BUDGET * txn.conns().len().max(1);
         if (frames > budget || txn.is_full()) && drain.frames > 0 && !screened {
             return Stop::Done;
+        }
+        let mut request = None;
+        match extension {
+            Some(Extension::Refresh(key)) => {
+                let mut patch = vec![0; len];
+                record.copy_to(offset, &mut patch);
+                (drain.frames, socket.send.tail) = (frames, record.next);
+                return Stop::Refresh(key, patch);
+            }
+            Some(Extension::Operation(report)) => {
+                let Some(read) = read_request(&record, offset, completion, report) else {
+                    return Stop::Fault("an operation makes no sense");
+                };
+                (completion, request) =
+                    (Some(Completion::on_failure(read.descriptor.id.get())), Some(read));
+            }
+            _ => {}
         }
         let (slot, port) = (prefix.slot.get(), prefix.port.get());
         let Some(destination) = socket.client.destinations.get(usize::from(slot)) else {
@@ -167,7 +194,15 @@ pub(crate) fn copy(
         let route = entry.route.filter(|route| just_routed || !screened && is_current(route));
         let Some(Route { conn, .. }) = route.filter(|route| peers.contains(route.conn)) else {
             let address = destination.address.bits();
-            return Stop::Ask(Unrouted { slot, address, port, len, next: record.next, completion });
+            return Stop::Ask(Unrouted {
+                slot,
+                address,
+                port,
+                len,
+                next: record.next,
+                completion,
+                request,
+            });
         };
         entry.checked_in = pass;
         let outstanding = entry.outstanding;
@@ -183,6 +218,9 @@ pub(crate) fn copy(
         let (conn, waits) = (peers.edit(id, txn), size > room);
         let mut header = conn.protocol.next_header(source.port(), report);
         (header.destination, header.len) = (port.into(), (len as u32).into());
+        if let Some(Extension::Cookie(cookie)) = extension {
+            header.set_cookie(cookie.key(), cookie.offset());
+        }
         let origin = Origin { socket: socket.number, slot, port, report };
         let deadline = if outdated { deadline.map(|_| NonZeroU64::MIN) } else { deadline };
         let mut terms = Terms { deadline, completion, ..Terms::default() };
@@ -196,8 +234,17 @@ pub(crate) fn copy(
         } else {
             Some(&mut *conn.log)
         };
+        if request.is_some() {
+            header.flags |= flag::OPERATION;
+            (terms.operation, terms.advance) = (true, Advance::Slot);
+        }
         let appended = log.and_then(|log| {
-            record.copy_to(offset, log.append_on(origin, terms, &header)?);
+            let payload = log.append_on(origin, terms, &header)?;
+            record.copy_to(offset, payload);
+            if let Some(request) = &request {
+                // The one that was checked, in case the client has changed its own since.
+                payload[..DESCRIPTOR_LEN].copy_from_slice(request.descriptor.as_bytes());
+            }
             Some(log)
         });
         let Some(log) = appended else {
@@ -212,7 +259,7 @@ pub(crate) fn copy(
             return Stop::Fault(DAMAGED);
         }
         let (mut added, mut next) = (Added::one(len), record.next);
-        let is_plain = deadline.is_none() && completion.is_none();
+        let is_plain = deadline.is_none() && completion.is_none() && extension.is_none();
         if !screened && previous.replace((slot, port)) == Some((slot, port)) && is_plain {
             let limit =
                 budget.saturating_sub(frames).min(if waits { usize::MAX } else { room - size });
@@ -226,12 +273,16 @@ pub(crate) fn copy(
             log.mark_urgent();
         }
         let bytes = (added.bytes + added.count * HEADER_LEN as u64) as usize;
-        drain.streaming |= socket.send.charge(slot, added);
+        match request {
+            None => drain.streaming |= socket.send.charge(slot, added),
+            Some(_) => txn.add_words(socket.send.charge_operation(slot, added).into()),
+        }
         if waits {
             conn.backlogs.take_sequences(added.count);
             cx.counters.send_backlogged += added.count;
             let charge = Charge { slot, bytes: added.charge, advance: Advance::None };
-            if terms.advance != Advance::None && socket.send.advance(charge, terms.advance) {
+            let is_advanced = terms.advance != Advance::None && request.is_none();
+            if is_advanced && socket.send.advance(charge, terms.advance) {
                 txn.add_word();
             }
         } else {
@@ -243,7 +294,29 @@ pub(crate) fn copy(
         cx.counters.count_sent(added.count, added.bytes);
         drain.frames += bytes;
         socket.send.tail = next;
+        if let Some(request) = request {
+            *conn.unvetted |=
+                !(conn.protocol.has_operations() || conn.protocol.reaches_kernel_memory());
+            return Stop::Started(request, (conn.protocol.key().remote, port).into());
+        }
     }
+}
+
+/// The operation in a record whose payload is at `offset`, if it is one that a client may start.
+#[inline(never)]
+fn read_request(
+    record: &Record<'_>,
+    offset: usize,
+    token: Option<Completion>,
+    report: Report,
+) -> Option<Request> {
+    let (following, mut descriptor) =
+        (record.size().checked_sub(offset + DESCRIPTOR_LEN)?, Descriptor::new_zeroed());
+    record.copy_to(offset, descriptor.as_mut_bytes());
+    descriptor
+        .check(following)
+        .filter(|_| !descriptor.is_answer() && descriptor.flags & !Descriptor::SILENT == 0)?;
+    Some(Request { descriptor, token: token?.token, report })
 }
 
 /// The fast path: copies records for as long as they have this prefix, and returns the position
@@ -291,9 +364,14 @@ pub(crate) fn skip(
 ) {
     let (send, added) = (sockets.edit(drain.socket, txn).send, Added::one(message.len));
     send.tail = message.next;
-    send.charge(message.slot, added);
+    let mut charge = Charge { slot: message.slot, bytes: added.charge, advance: Advance::None };
+    if message.request.is_some() {
+        txn.add_words(send.charge_operation(message.slot, added).into());
+        charge.advance = Advance::Slot;
+    } else {
+        send.charge(message.slot, added);
+    }
     drain.frames += HEADER_LEN + message.len;
-    let charge = Charge { slot: message.slot, bytes: added.charge, advance: Advance::None };
     sockets.credit(drain.socket, txn, charge, cx.now);
 }
 

@@ -34,7 +34,9 @@ pub(crate) fn promote(peers: &mut Peers, txn: &mut Txn, cx: &Context, id: ConnId
                 *sum += segment.frames.len();
                 Some(*sum)
             });
-            let need = sums.take_while(|&sum| sum <= MAX_NEED).last().unwrap_or(MAX_NEED);
+            // An operation can be longer than that by itself.
+            let wanted = sums.enumerate().take_while(|&(index, sum)| index == 0 || sum <= MAX_NEED);
+            let need = wanted.last().map_or(MAX_NEED, |(_, sum)| sum);
             peers.edit(id, txn).protocol.ask_for_room(port, need);
         }
     }

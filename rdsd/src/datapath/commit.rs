@@ -26,7 +26,9 @@ pub(crate) fn commit_if_full(tables: &mut Tables, txn: &mut Txn, cx: &mut Contex
 fn announce(committed: &Committed<'_>, tables: &mut Tables, cx: &mut Context) {
     while let Some(news) = tables.sockets.next_news() {
         if news.arrived {
-            backpressure::review_port(committed, tables, cx, news.socket);
+            if tables.sockets[news.socket].service.is_none() {
+                backpressure::review_port(committed, tables, cx, news.socket);
+            }
             tables.sockets.wake_readers(committed, news.socket, cx.now);
         }
         if news.made_room {

@@ -10,10 +10,13 @@ use std::time::SystemTime;
 
 use rds_ipc::Completion;
 use rds_ipc::shm::record::Incoming;
+use rds_ipc::shm::service::OperationId;
 use rds_ipc::shm::total_send_limit;
+use rds_proto::operation::Status;
 
 use super::Context;
 use super::heuristics::placement;
+use super::operations::started;
 use crate::links::Links;
 use crate::sockets::{Sockets, Target, incoming};
 use crate::state::Txn;
@@ -30,6 +33,8 @@ pub(crate) struct Ended {
     pub(crate) to: SocketAddr,
     /// The kind of [`Incoming`] record that says how they ended.
     pub(crate) kind: u16,
+    /// It was an operation's request, whose token is its id.
+    pub(crate) operation: bool,
 }
 
 /// Whether a socket's messages with tokens must stay in its send ring until it has read some more.
@@ -45,8 +50,11 @@ pub(crate) fn report(
     txn: &mut Txn,
     cx: &mut Context,
     id: SocketId,
-    Ended { completion, count, to, kind }: Ended,
+    Ended { completion, count, to, kind, operation }: Ended,
 ) {
+    if let Some(request) = completion.filter(|_| operation) {
+        return end_of_request(sockets, links, txn, cx, (id, OperationId(request.token)), kind);
+    }
     let is_wanted = |asked: &Completion| asked.on_success || kind != Incoming::SEND_ACKNOWLEDGED;
     let Some(completion) = completion.filter(|asked| is_wanted(asked) && sockets[id].is_open())
     else {
@@ -62,6 +70,25 @@ pub(crate) fn report(
             && socket.receive.push(socket.page, target.tail, &prefix, &[]);
         cx.counters.recv_drop_no_room += u64::from(!queued);
     }
+}
+
+/// A request that is acknowledged still needs its answer. One that is discarded will get none.
+#[inline(never)]
+fn end_of_request(
+    sockets: &mut Sockets,
+    links: &mut Links,
+    txn: &mut Txn,
+    cx: &mut Context,
+    (socket, id): (SocketId, OperationId),
+    kind: u16,
+) {
+    let Some(found) = started::find(sockets, socket, id) else { return };
+    let status = match kind {
+        Incoming::SEND_ACKNOWLEDGED => return started::await_answer(sockets, txn, found),
+        Incoming::SEND_CANCELLED => Status::Cancelled,
+        _ => Status::Dropped,
+    };
+    started::end(sockets, links, txn, cx, found, (status, &[]));
 }
 
 /// Beyond the point at which a socket must wait, there is room for all that it may have outstanding

@@ -6,10 +6,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use rds_ipc::shm::record::Incoming;
 use rds_proto::ConnKey;
 use rds_proto::connection::{Connection, Undelivered};
+use rds_proto::operation::Cookie;
 use rds_proto::wire::{HEADER_LEN, Header, PING_PORT};
 
 use super::Context;
 use super::heuristics::placement;
+use super::operations::bounce;
 use crate::counters::Counters;
 use crate::links::Links;
 use crate::sockets::{Sockets, Target, incoming};
@@ -109,6 +111,48 @@ pub(crate) fn message(
     }
     cx.counters.count_received(1, payload.len() as u64);
     Delivery::Done
+}
+
+/// The same, for a message whose header has extensions.
+#[inline(never)]
+pub(crate) fn extended(
+    sockets: &mut Sockets,
+    links: &mut Links,
+    txn: &mut Txn,
+    cx: &mut Context,
+    arrival: &mut Arrival,
+    header: &Header,
+    payload: &[u8],
+) -> Delivery {
+    let ports = (header.source.get(), header.destination.get());
+    let (from, to) = ((arrival.remote, ports.0).into(), (arrival.local, ports.1).into());
+    let Some(Target { socket: id, tail, .. }) = sockets.target(to) else {
+        return message(sockets, links, txn, cx, arrival, ports, payload);
+    };
+    if header
+        .used_key()
+        .is_some_and(|key| !bounce::take_writes(sockets, links, txn, (from, to), key))
+    {
+        return no_room(sockets, cx, arrival, id, false);
+    }
+    let Some((key, offset)) = header.cookie() else {
+        return message(sockets, links, txn, cx, arrival, ports, payload);
+    };
+    // The cookie is a record of its own, which the first release's library skips.
+    placement::evict(sockets, links, id);
+    let (kind, time) = (Incoming::COOKIE.into(), Cookie::new(key, offset).0.into());
+    let socket = sockets.edit(id, txn);
+    let before = socket.receive.mark();
+    if !socket.receive.push(socket.page, tail, &Incoming { kind, time, ..arrival.prefix }, &[]) {
+        return no_room(sockets, cx, arrival, id, false);
+    }
+    let between = socket.receive.mark();
+    let delivery = message(sockets, links, txn, cx, arrival, ports, payload);
+    let receive = sockets.edit(id, txn).receive;
+    if receive.mark() == between {
+        receive.take_back(before);
+    }
+    delivery
 }
 
 #[cold]

@@ -1,10 +1,12 @@
 //! A connection between two addresses of this daemon: its log is delivered directly, and delivering
 //! a message is also its acknowledgement.
 
+use rds_proto::ConnKey;
 use rds_proto::connection::Undelivered;
-use rds_proto::wire::{HEADER_LEN, Header, PING_PORT};
+use rds_proto::wire::{HEADER_LEN, Header, PING_PORT, flag};
 
 use super::deliver::{self, Arrival, Delivery};
+use super::operations::arrival;
 use super::{Context, Tables, pause};
 use crate::links::Links;
 use crate::peers::ConnEdit;
@@ -66,11 +68,16 @@ fn deliver_segments(
             let (source, port) = (header.source.get(), header.destination.get());
             // After a pause or a restart, the start of a segment may have been delivered already.
             if header.sequence.get() >= conn.protocol.durable().next_rx {
-                let delivery = if port == PING_PORT {
+                let delivery = if header.has(flag::OPERATION) {
+                    take_operation(sockets, links, txn, cx, (key, id), header, payload);
+                    Delivery::Done
+                } else if port == PING_PORT {
                     let back = back.get_or_insert_with(|| Arrival::new(key, (id, true), false, cx));
                     deliver::message(sockets, links, txn, cx, back, (PING_PORT, source), &[])
-                } else {
+                } else if header.has_no_extensions() {
                     deliver::message(sockets, links, txn, cx, &mut forward, (source, port), payload)
+                } else {
+                    deliver::extended(sockets, links, txn, cx, &mut forward, header, payload)
                 };
                 match delivery {
                     Delivery::NoRoom => {
@@ -89,8 +96,33 @@ fn deliver_segments(
                 header = alike.last;
             }
             conn.protocol.handle_looped(header.sequence.get());
+            if txn.is_full() && !rest.is_empty() {
+                return Left::OverBudget;
+            }
         }
         moved += segment.frames.len();
     }
     Left::Nothing
+}
+
+/// A request that is refused ends at once, with no frame for the answer.
+#[inline(never)]
+fn take_operation(
+    sockets: &mut Sockets,
+    links: &mut Links,
+    txn: &mut Txn,
+    cx: &mut Context,
+    (key, id): (ConnKey, ConnId),
+    header: &Header,
+    payload: &[u8],
+) {
+    if let Some(refusal) =
+        arrival::frame(sockets, links, txn, cx, (key.reversed(), id), header, payload)
+    {
+        let ends = (
+            (key.remote, header.destination.get()).into(),
+            (key.local, header.source.get()).into(),
+        );
+        arrival::answer(sockets, links, txn, cx, ends, &refusal, &[]);
+    }
 }

@@ -22,6 +22,7 @@ pub(crate) mod expiry;
 pub(crate) mod grants;
 pub(crate) mod heuristics;
 pub(crate) mod loopback;
+pub(crate) mod operations;
 pub(crate) mod pause;
 pub(crate) mod peer_notices;
 pub(crate) mod receive;

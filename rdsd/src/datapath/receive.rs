@@ -6,7 +6,7 @@ use rds_proto::{Failure, PathKey};
 
 use super::deliver::{self, Arrival, Delivery};
 use super::heuristics::placement;
-use super::{Context, Tables, backpressure};
+use super::{Context, Tables, backpressure, operations};
 use crate::links::Link;
 use crate::state::Txn;
 use crate::table::{ConnId, LinkKey};
@@ -218,7 +218,7 @@ fn take_map(tables: &mut Tables, cx: &Context, id: ConnId, map: &[u8]) {
     }
 }
 
-/// Delivers a message or a notice. `false` if it must wait for room.
+/// Delivers a message, a notice or an operation. `false` if it must wait for room.
 #[inline]
 fn take_message(
     tables: &mut Tables,
@@ -235,7 +235,22 @@ fn take_message(
         return true;
     }
     let ports = (header.source.get(), header.destination.get());
-    match deliver::message(sockets, links, txn, cx, arrival, ports, payload) {
+    let delivery = if peers[id].protocol().is_operation(header) {
+        let from = (peers[id].key(), id);
+        if let Some(refusal) =
+            operations::arrival::frame(sockets, links, txn, cx, from, header, payload)
+        {
+            let appended =
+                peers.edit(id, txn).append_result(&refusal, (ports.1, ports.0), |_| true);
+            cx.counters.recv_drop_no_room += u64::from(!appended);
+        }
+        Delivery::Done
+    } else if header.has_no_extensions() {
+        deliver::message(sockets, links, txn, cx, arrival, ports, payload)
+    } else {
+        deliver::extended(sockets, links, txn, cx, arrival, header, payload)
+    };
+    match delivery {
         Delivery::NoRoom => return false,
         Delivery::NoSocket => {
             if let Some(notice) = peers[id].protocol().notice_for(header) {

@@ -18,6 +18,10 @@ pub(crate) enum Why {
     Expired,
     Linger,
     Unreachable,
+    /// An operation that a transport has done to a kernel's memory, and that has no message.
+    Performed,
+    /// An operation that has failed, or that the peer cannot take.
+    Failed,
 }
 
 impl Why {
@@ -27,6 +31,8 @@ impl Why {
             Self::Expired => &mut counters.send_expired,
             Self::Linger => &mut counters.send_drop_linger,
             Self::Unreachable => &mut counters.send_drop_unreachable,
+            Self::Performed => &mut counters.send_acknowledged,
+            Self::Failed => &mut counters.send_drop_operation,
         }
     }
 
@@ -36,7 +42,8 @@ impl Why {
             Self::Cancelled | Self::Linger => Incoming::SEND_CANCELLED,
             Self::Expired if written => Incoming::SEND_EXPIRED_IN_DOUBT,
             Self::Expired => Incoming::SEND_EXPIRED,
-            Self::Unreachable => Incoming::SEND_UNREACHABLE,
+            Self::Unreachable | Self::Failed => Incoming::SEND_UNREACHABLE,
+            Self::Performed => Incoming::SEND_ACKNOWLEDGED,
         }
     }
 }
@@ -63,7 +70,7 @@ pub(crate) fn finished(
             if let completion @ Some(_) = freed.completion {
                 let to = (conn.protocol.key().remote, origin.port).into();
                 let (count, kind) = (freed.count, Incoming::SEND_ACKNOWLEDGED);
-                let ended = Ended { completion, count, to, kind };
+                let ended = Ended { completion, count, to, kind, operation: freed.operation };
                 completion::report(sockets, links, txn, cx, socket, ended);
             }
         }
@@ -117,7 +124,7 @@ pub(crate) fn discard(
     let mut conn = peers.edit(id, txn);
     conn.queue(place.queue, txn).into_iter().for_each(|file| file.cancel(place.at));
     txn.add_word();
-    if place.queue == Queue::Log && !has_left {
+    if place.queue == Queue::Log && !has_left && origin.socket != 0 {
         conn.protocol.refund_room(origin.port, first, size);
     }
     conn.backlogs.set_due(origin.port);
@@ -126,12 +133,13 @@ pub(crate) fn discard(
     sockets.credit(socket, txn, charge, cx.now);
     let to = (conn.protocol.key().remote, origin.port).into();
     let (completion, kind) = (terms.completion, why.completion(terms.stamped));
-    completion::report(sockets, links, txn, cx, socket, Ended { completion, count, to, kind });
+    let ended = Ended { completion, count, to, kind, operation: terms.operation };
+    completion::report(sockets, links, txn, cx, socket, ended);
     let kind = match why {
         Why::Unreachable => Incoming::UNDELIVERED,
         Why::Expired if terms.stamped => Incoming::EXPIRED_IN_DOUBT,
         Why::Expired => Incoming::EXPIRED,
-        Why::Cancelled | Why::Linger => return,
+        Why::Cancelled | Why::Linger | Why::Performed | Why::Failed => return,
     };
     (0..count).for_each(|_| deliver::report(sockets, links, txn, cx, socket, (kind, to)));
 }

@@ -7,7 +7,7 @@ use rds_proto::transport::LinkId;
 use rds_proto::{DropReason, Failure, Time};
 
 use super::connections::{self, Sequences};
-use super::drops;
+use super::{drops, operations};
 use crate::datapath::heuristics::placement;
 use crate::datapath::receive::{self, Progress};
 use crate::datapath::{
@@ -69,6 +69,7 @@ fn carry_out(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: ConnId, a
             peers.tell_other_lanes(id, txn, None, cx.now);
             drops::note_up(&mut peers[id], cx, after);
             peers.hold_new_kernel_path(id, txn);
+            operations::vet(tables, txn, cx, id, true);
             review_watchers(tables, txn, cx, id);
         }
         Action::HalfClose(link) => links.half_close(&committed, kind, link),
@@ -93,6 +94,9 @@ fn carry_out(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: ConnId, a
                     peer_notices::lost_state(tables, txn, cx, id, socket);
                     commit_if_full(tables, txn, cx);
                 }
+            }
+            if lost_state {
+                operations::forget_answers_from(tables, key);
             }
         }
         Action::Forget => forget(tables, txn, cx, id),

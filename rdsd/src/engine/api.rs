@@ -94,7 +94,14 @@ impl Engine {
         owner: Credentials,
         groups: &[u32],
     ) -> Result<Opened, Refusal> {
-        opening::open(&mut self.tables, &mut self.txn, &mut self.cx, owner, groups)
+        opening::open(&mut self.tables, &mut self.txn, &mut self.cx, owner, groups, None)
+    }
+
+    /// Makes a service socket, through which the process `pid` takes part in a socket's operations.
+    /// It counts among the sockets of that socket's user.
+    pub fn open_service(&mut self, number: SocketNumber, pid: u32) -> Result<Opened, Refusal> {
+        let owner = Credentials { uid: self.tables.sockets[self.bound_id(number)?].uid, pid };
+        opening::open(&mut self.tables, &mut self.txn, &mut self.cx, owner, &[], Some(number))
     }
 
     /// The socket that a descriptor belongs to.
@@ -240,7 +247,8 @@ impl Engine {
 
     fn open_id(&self, number: SocketNumber) -> Result<SocketId, Refusal> {
         let sockets = &self.tables.sockets;
-        sockets.numbered(number.0).filter(|&id| sockets[id].is_open()).ok_or_else(unknown_socket)
+        let is_usable = |&id: &SocketId| sockets[id].is_open() && sockets[id].service.is_none();
+        sockets.numbered(number.0).filter(is_usable).ok_or_else(unknown_socket)
     }
 
     fn bound_id(&self, number: SocketNumber) -> Result<SocketId, Refusal> {

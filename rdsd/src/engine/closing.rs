@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use super::discard::Filter;
-use super::sending;
+use super::{sending, services};
 use crate::datapath::heuristics::placement;
 use crate::datapath::release::Why;
 use crate::datapath::{Context, Tables, backpressure, commit, grants, pause};
@@ -28,7 +28,10 @@ pub(super) fn close_if_abandoned(
 pub(super) fn close_all_abandoned(tables: &mut Tables, txn: &mut Txn, cx: &mut Context) {
     let abandoned = tables.sockets.iter().filter(|(_, socket)| socket.is_abandoned(&cx.folder));
     for id in abandoned.map(|(id, _)| id).collect::<Vec<_>>() {
-        close(tables, txn, cx, id);
+        // A service socket goes with the one that it serves.
+        if tables.sockets.get(id).is_some() {
+            close(tables, txn, cx, id);
+        }
     }
 }
 
@@ -55,6 +58,14 @@ pub(super) fn cut_off(
 
 /// Frees the port and the receive ring. What the socket has sent lingers.
 pub(super) fn close(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: SocketId) {
+    for service in tables.sockets[id].services.clone() {
+        close(tables, txn, cx, service);
+    }
+    if tables.sockets[id].service.is_some() {
+        // Its thread may still run, and then keeps the pages that it is reading.
+        tables.sockets[id].abort();
+        services::wind_up(tables, txn, cx, id);
+    }
     let committed = commit(tables, txn, cx);
     let Tables { sockets, peers, links } = tables;
     placement::evict(sockets, links, id);

@@ -4,7 +4,7 @@ use rds_ipc::control::EventKind;
 use rds_proto::transport::{Event, LinkId};
 use rds_proto::{ConnKey, TransportKind};
 
-use super::{actions, connections, drops, lanes, routes};
+use super::{actions, connections, drops, lanes, operations, routes};
 use crate::datapath::receive::{self, Progress};
 use crate::datapath::{Context, Tables, commit, pause};
 use crate::links::{Link, Links};
@@ -42,7 +42,14 @@ fn handle_event(
 ) {
     let links = &mut tables.links;
     match event {
-        Event::Readable(link) => _ = links.find(kind, link).map(|key| links.readable.add(key)),
+        Event::Readable(link) => {
+            let Some(key) = links.find(kind, link) else { return };
+            links.readable.add(key);
+            if kind == TransportKind::Ib {
+                let conn = links[key].conn;
+                operations::take_performed(tables, txn, cx, conn, link);
+            }
+        }
         Event::Writable(link) => {
             links.find(kind, link).inspect(|&key| resume_writing(tables, txn, cx, key));
         }

@@ -3,7 +3,7 @@
 
 use rds_ipc::control::{Refusal, RefusalCode, Request, mailbox};
 
-use super::{Engine, SocketNumber};
+use super::{Engine, SocketNumber, exposing};
 use crate::datapath::commit;
 use crate::table::SocketId;
 
@@ -20,7 +20,13 @@ fn answer(engine: &mut Engine, id: SocketId) {
     let Some(socket) = engine.tables.sockets.get(id) else { return };
     let Some((ticket, words)) = socket.request() else { return };
     let number = SocketNumber(socket.number);
-    let outcome = carry_out(engine, number, mailbox::decode(words));
+    let outcome = match mailbox::ServiceRequest::decode(words) {
+        Some(request) => {
+            exposing::carry_out(&mut engine.tables, &mut engine.txn, &mut engine.cx, id, request)
+        }
+        None if socket.service.is_some() => carry_out(engine, number, None),
+        None => carry_out(engine, number, mailbox::decode(words)),
+    };
     let committed = commit(&mut engine.tables, &mut engine.txn, &mut engine.cx);
     if let Some(socket) = engine.tables.sockets.get(id) {
         socket.answer(&committed, ticket, outcome);

@@ -10,7 +10,7 @@ use rds_proto::wire::PROBE_PORT;
 
 use super::{closing, drops, reserved};
 use crate::datapath::{Context, Tables, backpressure, commit};
-use crate::sockets::{self, Credentials, Opened, Socket};
+use crate::sockets::{self, Credentials, Opened, Socket, SocketNumber};
 use crate::state::Txn;
 use crate::table::SocketId;
 
@@ -24,16 +24,17 @@ pub(super) fn open(
     cx: &mut Context,
     owner: Credentials,
     groups: &[u32],
+    serves: Option<SocketNumber>,
 ) -> Result<Opened, Refusal> {
     if tables.sockets.users.check_new_socket(owner.uid).is_err() {
         closing::close_all_abandoned(tables, txn, cx);
         let checked = tables.sockets.users.check_new_socket(owner.uid);
         checked.inspect_err(|refusal| drops::note_refusal(cx, refusal))?;
     }
-    let number = txn.journal().take_number();
-    let opened = Socket::create(&cx.folder, number, owner, groups, &cx.config.socket)
+    let (number, serves) = (txn.journal().take_number(), serves.map(|served| served.0));
+    let opened = Socket::create(&cx.folder, number, owner, groups, &cx.config.socket, serves)
         .and_then(|(socket, opened)| tables.sockets.insert(socket, cx.now).map(|_| opened));
-    cx.counters.sockets_opened += u64::from(opened.is_ok());
+    cx.counters.sockets_opened += u64::from(opened.is_ok() && serves.is_none());
     opened.map_err(|error| {
         sockets::remove_files(&cx.folder, number);
         drops::out_of_resources(cx, "make a socket", &error)

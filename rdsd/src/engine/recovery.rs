@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use super::{closing, connections, discard};
 use crate::datapath::release::Why;
 use crate::datapath::{Context, Tables, backlog, backpressure, commit, commit_if_full};
-use crate::sockets::{self, Charge, CongestionMaps, Socket};
+use crate::sockets::{self, Charge, CongestionMaps, Fault, Socket};
 use crate::state::{FileId, Folder, Journal, Kind, Log, Note, Txn, damaged, is_damage};
 use crate::table::{ConnId, SocketId};
 
@@ -21,6 +21,8 @@ struct Found {
     /// By socket number, the charge of each segment that it has in logs and backlogs.
     charges: FxHashMap<u64, Vec<Charge>>,
     backlogs: Vec<(PathKey, Log)>,
+    /// The service sockets, and why each must be cut off if it must.
+    services: Vec<(SocketId, Option<Fault>)>,
     /// The host has booted since the folder was last used.
     rebooted: bool,
 }
@@ -106,7 +108,7 @@ pub(super) fn take_over(
         for &id in files.iter().filter(|id| id.kind == kind) {
             let result = match kind {
                 Kind::Log => take_log(tables, txn, cx, id.number, &mut found),
-                _ => take_socket(tables, txn, cx, id.number, &found),
+                _ => take_socket(tables, txn, cx, id.number, &mut found),
             };
             match result {
                 Err(error) if is_damage(&error) => set_aside(&cx.folder, id, &error)?,
@@ -116,6 +118,7 @@ pub(super) fn take_over(
             }
         }
     }
+    resume_services(tables, txn, cx, &found);
     for id in tables.peers.select(|_| true) {
         resume_connection(tables, txn, cx, id, rebooted);
     }
@@ -272,7 +275,7 @@ fn take_socket(
     txn: &mut Txn,
     cx: &mut Context,
     number: u64,
-    found: &Found,
+    found: &mut Found,
 ) -> io::Result<()> {
     let charges = found.charges.get(&number).map_or(&[][..], Vec::as_slice);
     let (mut socket, mut fault) = Socket::recover(&cx.folder, number, charges)?;
@@ -282,14 +285,49 @@ fn take_socket(
         fault = socket.reconnect(&cx.folder)?.or(fault);
     }
     let id = tables.sockets.insert(socket, cx.now)?;
-    cx.counters.sockets_recovered += 1;
+    if tables.sockets[id].service.is_some() {
+        found.services.push((id, fault));
+    } else {
+        cx.counters.sockets_recovered += 1;
+        resume_or_close(tables, txn, cx, id, fault);
+    }
+    Ok(())
+}
+
+/// A service's jobs can hold up any socket, so they wait until all have been found.
+fn resume_services(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, found: &Found) {
+    tables.sockets.recover_gates();
+    for id in tables.sockets.iter().map(|(id, _)| id).collect::<Vec<_>>() {
+        tables.sockets.release_unheld(id, txn);
+        commit_if_full(tables, txn, cx);
+    }
+    for &(id, fault) in &found.services {
+        let sockets = &tables.sockets;
+        if sockets.get(id).is_none() {
+            continue;
+        }
+        match sockets.served_by(id).is_some_and(|served| sockets[served].is_open()) {
+            true => resume_or_close(tables, txn, cx, id, fault),
+            false => closing::close(tables, txn, cx, id),
+        }
+    }
+}
+
+fn resume_or_close(
+    tables: &mut Tables,
+    txn: &mut Txn,
+    cx: &mut Context,
+    id: SocketId,
+    fault: Option<Fault>,
+) {
     let socket = &tables.sockets[id];
     match fault.filter(|_| !socket.is_cut_off()) {
         Some(fault) => closing::cut_off(tables, txn, cx, id, fault),
-        None if socket.is_open() => resume_socket(tables, txn, cx, id),
+        None if socket.is_open() && !(socket.service.is_some() && socket.is_cut_off()) => {
+            resume_socket(tables, txn, cx, id)
+        }
         None => closing::close(tables, txn, cx, id),
     }
-    Ok(())
 }
 
 /// Finishes whatever the last daemon may have died in the middle of.
@@ -302,6 +340,9 @@ fn resume_socket(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: Socke
     sockets.review_watcher(id);
     let was_congested = sockets[id].page.congested.swap(0, SeqCst) != 0;
     sockets.wake_after_restart(&committed, id);
+    if sockets[id].service.is_some() {
+        return;
+    }
     if was_congested && !sockets.is_relieved(id) {
         backpressure::set_congested(&committed, sockets, peers, cx, id, true);
     }

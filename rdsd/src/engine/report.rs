@@ -10,6 +10,7 @@ use rds_ipc::control::{
     ListenerReport, QueuedMessage, Queues, SocketDetails, SocketReport,
 };
 use rds_ipc::shm::address;
+use rds_ipc::shm::service::RegionTable;
 use rds_proto::Time;
 use rds_proto::connection::{Entry, History, State};
 use rds_transport_tls::Certificate;
@@ -87,9 +88,12 @@ pub(super) fn make(
         started_at: date(started.1),
     };
     report.daemon = Detailed { base, details: daemon_details(sockets, links, cx) };
-    let socket =
-        |(_, socket)| Detailed { base: socket_report(socket), details: socket_details(socket) };
-    report.sockets = sockets.iter().map(socket).collect();
+    let socket = |(_, socket)| Detailed {
+        base: socket_report(socket),
+        details: socket_details(sockets, socket),
+    };
+    report.sockets =
+        sockets.iter().filter(|(_, socket)| socket.service.is_none()).map(socket).collect();
     report.sockets.sort_by_key(|socket| (socket.bound, socket.inode));
     let mut conns = peers.select(|_| true);
     conns.sort_unstable_by_key(|&id| peers[id].path_key());
@@ -129,9 +133,20 @@ fn daemon_details(sockets: &Sockets, links: &Links, cx: &Context) -> DaemonDetai
     details
 }
 
-fn socket_details(socket: &Socket) -> SocketDetails {
+fn socket_details(sockets: &Sockets, socket: &Socket) -> SocketDetails {
     let mut details = SocketDetails::default();
     details.stalled = socket.stalled.filter(|_| socket.has_unsent()).map(Into::into);
+    for &id in &socket.services {
+        let (rdma, service) = (details.rdma.get_or_insert_default(), sockets.service(id));
+        for region in RegionTable(&sockets[id].client).iter() {
+            rdma.regions += 1;
+            rdma.region_bytes += u64::from(region.len);
+        }
+        rdma.bounce_regions += service.bounces.len() as u64;
+        rdma.in_flight += service.in_flight.iter().count() as u64;
+        rdma.waiting += service.jobs.len() as u64;
+        rdma.unresponsive |= service.is_unresponsive();
+    }
     details
 }
 

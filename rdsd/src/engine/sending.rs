@@ -6,7 +6,9 @@ use rds_ipc::shm::record::Incoming;
 use super::choice::{self, Choice};
 use super::discard::{self, Filter};
 use super::routes::Limit;
+use super::{operations, services};
 use crate::datapath::admit::{self, Drain, Stop, Unrouted};
+use crate::datapath::operations::{bounce, started};
 use crate::datapath::release::Why;
 use crate::datapath::{Context, Tables, commit, commit_if_full, completion, deliver};
 use crate::sockets::{DAMAGED, Fault};
@@ -26,6 +28,9 @@ pub(super) fn drain(
     id: SocketId,
     filter: Option<Filter>,
 ) -> Result<(), Fault> {
+    if tables.sockets[id].service.is_some() {
+        return services::drain(tables, txn, cx, id);
+    }
     // From here on, the connections in the transaction are those that this drain has added to.
     commit(tables, txn, cx);
     let Tables { sockets, peers, .. } = tables;
@@ -44,7 +49,7 @@ pub(super) fn drain(
         _ if !tables.sockets[id].client.is_intact() => return Err(DAMAGED),
         Stop::Fault(fault) => return Err(fault),
         Stop::NoRoom(cause) => Some(cause),
-        Stop::Done | Stop::Ask(_) => None,
+        Stop::Done | Stop::Ask(_) | Stop::Started(..) | Stop::Refresh(..) => None,
     };
     let is_fault = cause.is_some_and(|cause| cause != MOVING);
     cx.counters.send_stalls += u64::from(is_fault);
@@ -74,6 +79,12 @@ fn in_order(
                 if let Err(cause) = decide(tables, txn, cx, drain, message, filter) {
                     return Stop::NoRoom(cause);
                 }
+            }
+            Stop::Started(request, to) => {
+                started::begin(&mut tables.sockets, txn, cx, drain.socket, request, to)
+            }
+            Stop::Refresh(key, patch) => {
+                bounce::refresh(&mut tables.sockets, &mut tables.links, drain.socket, key, &patch)
             }
             stop => return stop,
         }
@@ -127,6 +138,9 @@ fn skip(
     message: Unrouted,
     why: Why,
 ) {
+    if let Some(request) = message.request {
+        started::begin(sockets, txn, cx, drain.socket, request, message.destination());
+    }
     completion::report(sockets, links, txn, cx, drain.socket, message.ended(why));
     admit::skip(sockets, txn, cx, drain, message);
 }
@@ -152,6 +166,7 @@ pub(super) fn discard(
             origin.socket == number && filter.matches((remote, origin.port).into())
         });
     }
+    operations::cancel(tables, txn, cx, id, filter);
     // Last, as the room just made may be what the rest of the ring was waiting for. Damage is left
     // for the next ordinary drain to find.
     let _ = drain(tables, txn, cx, id, Some(filter));

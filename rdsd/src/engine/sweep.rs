@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use rds_proto::Time;
 
-use super::closing;
 use super::idle::IdleConnections;
 use super::tls::ExpiryWarning;
+use super::{closing, services};
 use crate::datapath::heuristics::placement;
 use crate::datapath::{Context, Tables, backpressure, commit};
 use crate::logging;
@@ -46,6 +46,7 @@ impl Sweep {
         if full {
             self.due = cx.now + PERIOD;
             self.sweep_sockets(tables, txn, cx);
+            services::sweep(tables, txn, cx);
             self.idle.review(tables, txn, cx);
             tables.links.trim();
             cx.heuristics.sorter.trim();

@@ -1,7 +1,7 @@
 //! What a connection needs now and then before its log is written: grants, backlogs, deadlines, a
 //! pause, its other paths, or a reason to dial.
 
-use super::{actions, choice, discard, kernel_paths, lanes};
+use super::{actions, choice, discard, kernel_paths, lanes, operations};
 use crate::datapath::release::Why;
 use crate::datapath::{Context, Tables, backlog, commit, commit_if_full, expiry, grants, pause};
 use crate::state::Txn;
@@ -21,6 +21,9 @@ pub(super) fn tend(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: Con
     }
     if tables.peers[id].expiry.earliest.is_some() {
         discard_expired(tables, txn, cx, id);
+    }
+    if tables.peers[id].unvetted {
+        operations::vet(tables, txn, cx, id, false);
     }
     if tables.peers[id].pause.is_some() {
         commit(tables, txn, cx);

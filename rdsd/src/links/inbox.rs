@@ -7,7 +7,7 @@ use rds_proto::wire::{HEADER_LEN, Header, MAX_RECEIVED_PAYLOAD};
 
 /// What a read asks for, unless a longer frame has begun.
 const READ_SIZE: usize = 256 << 10;
-/// The longest frame, and the header after it.
+/// The longest message, and the header after it. A buffer grows for an operation that is longer.
 const BUFFER: usize = MAX_RECEIVED_PAYLOAD + 2 * HEADER_LEN;
 /// Up to this much is copied out, so that the buffer can go back to the pool.
 const SMALL: usize = 16 << 10;
@@ -85,7 +85,10 @@ impl Inbox {
         self.make_room(pool);
         let least = if self.expects_long { SMALL } else { READ_SIZE };
         // Stopping just past a long frame leaves only a header to move afterwards.
-        let limit = (self.end + self.missing().1 + HEADER_LEN).clamp(least, BUFFER);
+        let limit = (self.end + self.missing().1 + HEADER_LEN).max(least);
+        if limit > self.buffer.len() {
+            self.buffer.resize(limit, 0);
+        }
         &mut self.buffer[self.end..limit]
     }
 

@@ -2,6 +2,7 @@
 //!
 //! Dialling, accepting, writing and closing take a [`Committed`], as a peer can see them.
 
+mod bounce;
 mod inbox;
 mod listening;
 mod routes;

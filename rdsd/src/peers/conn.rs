@@ -9,8 +9,10 @@ use rds_ipc::Completion;
 use rds_proto::connection::{Action, Connection, Flight, Settings};
 use rds_proto::cursor::{MAX_SEGMENTS, SendCursor, Stamped};
 use rds_proto::grants::Event;
-use rds_proto::wire::{Header, flag};
+use rds_proto::operation::{Descriptor, WORD};
+use rds_proto::wire::{DESCRIPTOR_LEN, Header, flag};
 use rds_proto::{ConnKey, PathKey, Time, TransportKind};
+use zerocopy::IntoBytes;
 
 use super::{Backlogs, Branching, Expiry, Pause};
 use crate::state::{Advance, Committed, Folder, Log, Origin, Terms, is_underused};
@@ -18,6 +20,11 @@ use crate::throttle::Throttle;
 
 /// Answers that may wait in one log. A peer that pings and never acknowledges gets no more.
 const MAX_ANSWERS: u64 = 16_384;
+
+/// A log with this many bytes takes no more data that was read for its peer.
+const FULL_FOR_READS: usize = 64 << 20;
+/// With this many it takes no answer to an operation at all.
+const FULL_FOR_ANSWERS: usize = 96 << 20;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Volume {
@@ -47,7 +54,7 @@ pub(crate) struct Conn {
     log: Log,
     backlogs: Backlogs,
     cursor: SendCursor,
-    /// Pongs and notices in the log.
+    /// Pongs, notices and answers to operations in the log.
     answers: u64,
     pub(crate) traffic: Traffic,
     /// The peer has not been sent the present congestion map.
@@ -56,6 +63,8 @@ pub(crate) struct Conn {
     pub(crate) corked: bool,
     pub(crate) pause: Option<Box<Pause>>,
     pub(crate) expiry: Expiry,
+    /// It may have operations that its peer cannot take.
+    pub(crate) unvetted: bool,
     pub(crate) branching: Branching,
     /// The local ports whose ledgers know of it.
     pub(crate) accounts: BTreeSet<u16>,
@@ -78,6 +87,7 @@ pub(crate) struct ConnEdit<'a> {
     pub(crate) backlogs: &'a mut Backlogs,
     pub(crate) traffic: &'a mut Traffic,
     pub(crate) expiry: &'a mut Expiry,
+    pub(crate) unvetted: &'a mut bool,
     cursor: &'a mut SendCursor,
     answers: &'a mut u64,
 }
@@ -91,6 +101,7 @@ pub(crate) struct Freed {
     pub(crate) charge: u64,
     pub(crate) advance: Advance,
     pub(crate) completion: Option<Completion>,
+    pub(crate) operation: bool,
 }
 
 impl Conn {
@@ -109,6 +120,7 @@ impl Conn {
             corked: false,
             pause: None,
             expiry,
+            unvetted: false,
             branching: Branching::default(),
             accounts: BTreeSet::new(),
             expires: None,
@@ -121,8 +133,8 @@ impl Conn {
 
     #[inline(always)]
     pub(super) fn edit(&mut self) -> ConnEdit<'_> {
-        let Self { protocol, log, backlogs, traffic, expiry, cursor, answers, .. } = self;
-        ConnEdit { protocol, log, backlogs, traffic, expiry, cursor, answers }
+        let Self { protocol, log, backlogs, traffic, expiry, unvetted, cursor, answers, .. } = self;
+        ConnEdit { protocol, log, backlogs, traffic, expiry, unvetted, cursor, answers }
     }
 
     #[inline(always)]
@@ -199,6 +211,7 @@ impl Conn {
             || self.backlogs.has_due()
             || self.expiry.earliest.is_some()
             || self.pause.is_some()
+            || self.unvetted
             || protocol.is_dormant()
             || protocol.has_path_news()
             || protocol.is_branch() && protocol.primary().is_none()
@@ -367,13 +380,43 @@ impl ConnEdit<'_> {
         true
     }
 
+    /// Adds the answer to an operation, whose data `fill` writes. It needs no grant: its receiver
+    /// has limited what it asks for. `false` if there is no room, or `fill` says so.
+    pub(crate) fn append_result(
+        &mut self,
+        answer: &Descriptor,
+        (source, destination): (u16, u16),
+        fill: impl FnOnce(&mut [u8]) -> bool,
+    ) -> bool {
+        let mut header = answer.header(source, destination);
+        header.sequence = self.protocol.durable().next_tx.into();
+        let terms = Terms { operation: true, ..Terms::default() };
+        let limit = if answer.data_len() > WORD { FULL_FOR_READS } else { FULL_FOR_ANSWERS };
+        if self.log.queued() >= limit {
+            return false;
+        }
+        let Some(payload) = self.log.append_on(Origin::default(), terms, &header) else {
+            return false;
+        };
+        let (front, data) = payload.split_at_mut(DESCRIPTOR_LEN);
+        front.copy_from_slice(answer.as_bytes());
+        if !fill(data) {
+            self.log.retract(header.len.get() as usize);
+            return false;
+        }
+        self.protocol.take_sequences(1);
+        *self.answers += 1;
+        *self.unvetted |= !self.protocol.has_operations();
+        true
+    }
+
     /// Frees the oldest segment, if it is acknowledged or cancelled.
     #[inline]
     pub(crate) fn release_oldest(&mut self) -> Option<Freed> {
         let segment = self.log.segment(self.log.start())?;
         let (origin, count, charge) = (segment.origin(), segment.count(), segment.charge());
-        let Terms { advance, completion, .. } = segment.terms();
-        let freed = Freed { origin, count, charge, advance, completion };
+        let Terms { advance, completion, operation, .. } = segment.terms();
+        let freed = Freed { origin, count, charge, advance, completion, operation };
         if !self.cursor.release_oldest(self.protocol, self.log) {
             return None;
         }

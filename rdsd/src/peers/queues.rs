@@ -133,16 +133,19 @@ impl ConnEdit<'_> {
         let segment = file.segment(file.start()).ok_or(Stuck::Empty)?;
         adopt(self.protocol, self.log, &segment).ok_or(Stuck::LogFull)?;
         self.expiry.note(segment.terms());
+        *self.unvetted |= segment.terms().operation;
         file.release_first(0);
         other.rewind();
         Ok(())
     }
 }
 
-/// Gives a segment's messages their sequences. Cancelled ones, and the daemon's own answers, which
-/// meant something only where they were, are left out. `None` if the log is full.
+/// Gives a segment's messages their sequences. Cancelled ones, and the daemon's pongs and notices,
+/// which meant something only where they were, are left out. `None` if the log is full.
 fn adopt(protocol: &mut Connection, log: &mut Log, segment: &Segment<'_>) -> Option<()> {
-    if let Some(origin) = segment.origin().filter(|origin| origin.socket != 0) {
+    if let Some(origin) =
+        segment.origin().filter(|origin| origin.socket != 0 || segment.terms().operation)
+    {
         log.append_copy(segment, protocol.next_header(0, origin.report))?;
         // Its sender has waited already.
         log.mark_urgent();

@@ -5,18 +5,23 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use rds_ipc::shm::service::RegionTable;
 use rds_ipc::shm::{ClientPage, DaemonPage, Head, MAX_DESTINATIONS, QueuePage, Ring, address};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
+use super::in_flight::InFlight;
 use super::polled::NAMESPACE;
 use super::send::Charge;
 use super::socket::{DAMAGED, Fault, Socket};
 use crate::config;
 use crate::state::{Advance, Folder, Kind, StateFile, damaged, is_damage};
 
-const FEATURES: u64 =
-    DaemonPage::EXPIRY | DaemonPage::PEER_NOTICES | DaemonPage::COMPLETIONS | DaemonPage::MAILBOX;
+const FEATURES: u64 = DaemonPage::EXPIRY
+    | DaemonPage::PEER_NOTICES
+    | DaemonPage::COMPLETIONS
+    | DaemonPage::OPERATIONS
+    | DaemonPage::MAILBOX;
 
 /// Who is at the other end of a control connection.
 #[derive(Clone, Copy, Debug)]
@@ -65,13 +70,15 @@ pub struct Opened {
 }
 
 impl Socket {
-    /// Makes an unbound socket. After an error, call [`remove_files`].
+    /// Makes an unbound socket, or the service socket that `serves` the one with that number.
+    /// After an error, call [`remove_files`].
     pub(crate) fn create(
         folder: &Folder,
         number: u64,
         owner: Credentials,
         groups: &[u32],
         defaults: &config::Socket,
+        serves: Option<u64>,
     ) -> io::Result<(Self, Opened)> {
         let descriptor =
             net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
@@ -93,6 +100,8 @@ impl Socket {
             page.uid.store(owner.uid, Relaxed);
             page.pid.store(owner.pid, Relaxed);
             page.set_groups(groups);
+            page.serves.store(serves.unwrap_or(0), Relaxed);
+            page.tag.store(serves.map_or(0, |_| (number as u32).into()), Relaxed);
             for (word, bytes) in page.comm.iter().zip(comm.as_chunks().0) {
                 word.store(u64::from_ne_bytes(*bytes), Relaxed);
             }
@@ -100,6 +109,10 @@ impl Socket {
         let client = create_client_file(folder, number)?;
         let (id, mut reserved) = (Kind::Daemon.of(number), StateFile::<DaemonPage>::IDLE.to_vec());
         reserved.extend(DaemonPage::extra_room_for_groups(groups.len()));
+        if serves.is_some() {
+            client.reserve(RegionTable::RANGE).then_some(()).ok_or(io::ErrorKind::StorageFull)?;
+            reserved.push(InFlight::RANGE);
+        }
         let page = StateFile::create(folder, id, DaemonPage::IDLE_LEN, &reserved, fill)?;
         let mut socket = Self::new(client, page);
         socket.connect_bell(folder)?;
@@ -178,7 +191,9 @@ fn open_client_file(folder: &Folder, number: u64) -> io::Result<StateFile<Client
 fn open_daemon_file(folder: &Folder, number: u64) -> io::Result<StateFile<DaemonPage>> {
     let page =
         StateFile::<DaemonPage>::open(folder, Kind::Daemon.of(number), DaemonPage::IDLE_LEN)?;
-    let order = Head(page.receive_head.load(Relaxed)).order();
+    let held = Some(&page.held_head).filter(|_| page.held_delivered.load(Relaxed) != 0);
+    let order_of = |head: &AtomicU64| Head(head.load(Relaxed)).order();
+    let order = order_of(&page.receive_head).max(held.map_or(0, order_of));
     let sized = |size: &AtomicU64| (1..=1 << 30).contains(&size.load(Relaxed));
     if order > DaemonPage::MAX_ORDER
         || page.size() < DaemonPage::RING_OFFSET + Ring::span(order).end

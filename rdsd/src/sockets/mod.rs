@@ -2,12 +2,16 @@
 
 mod congestion;
 mod files;
+mod gates;
+mod in_flight;
 mod maps;
 mod polled;
 mod reaper;
 mod receive;
 mod routes;
 mod send;
+mod service;
+mod services;
 mod signals;
 mod socket;
 mod users;
@@ -23,6 +27,7 @@ use std::time::Duration;
 
 pub use files::{Credentials, Fingerprint, Opened, SocketNumber};
 pub(crate) use files::{abort_application, remove_files};
+pub(crate) use in_flight::Started;
 pub(crate) use maps::CongestionMaps;
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 use polled::Polled;
@@ -32,6 +37,7 @@ use reaper::Reaper;
 pub(crate) use receive::{PREFIX as INCOMING_PREFIX, Placement, Target, incoming};
 use rustc_hash::FxHashMap;
 pub(crate) use send::{Charge, Envelope, PREFIX as OUTGOING_PREFIX, Route, read_prefix};
+pub(crate) use service::{Bounce, Queued};
 use slotmap::{Key, SlotMap};
 pub(crate) use socket::{DAMAGED, Fault, Socket, SocketEdit};
 use users::Users;
@@ -66,6 +72,8 @@ pub(crate) struct Sockets {
     by_number: FxHashMap<u64, SocketId>,
     by_cookie: FxHashMap<u64, SocketId>,
     by_address: FxHashMap<SocketAddr, SocketId>,
+    /// The service sockets that have not been closed.
+    services: Worklist<SocketId>,
     lists: Lists,
     polled: Polled,
     /// Holds the doorbells, each with its socket's id as the token.
@@ -86,6 +94,7 @@ impl Sockets {
             by_number: FxHashMap::default(),
             by_cookie: FxHashMap::default(),
             by_address: FxHashMap::default(),
+            services: Worklist::default(),
             lists: Lists::default(),
             polled: Polled::default(),
             epoll,
@@ -162,6 +171,9 @@ impl Sockets {
         }
         self.by_number.insert(socket.number, id);
         self.users.add_socket(socket.uid);
+        if socket.service.is_some() {
+            self.link_service(id);
+        }
         self.recount(id);
         self.watch(id, now);
         Ok(id)
@@ -199,6 +211,9 @@ impl Sockets {
             socket.trim_receive_ring(committed);
         }
         folder.remove(Kind::Descriptor.of(socket.number));
+        if socket.service.is_some() {
+            self.unlink_service(id);
+        }
         self.recount(id);
         self.watchers.remove_socket(id);
         self.polled.ids.remove(id);
@@ -273,7 +288,8 @@ impl Sockets {
     pub(crate) fn level(&self, id: SocketId) -> Level {
         let (socket, target) = (&self.rows[id], self.target_of(id));
         let cap = if self.users.is_over_memory(socket.uid) { 1 } else { target.cap as usize };
-        Level { unread: socket.receive.head.queued(target.tail) as usize, cap }
+        let receive = &socket.receive;
+        Level { unread: receive.head.queued(target.tail) as usize + receive.gates.bytes(), cap }
     }
 
     /// Where a message for this address would go.
@@ -319,7 +335,10 @@ impl Index<SocketId> for Sockets {
 impl Journalled<SocketId> for Sockets {
     #[inline]
     fn record<'a>(&'a self, id: SocketId, transaction: &mut Transaction<'a>) {
-        let Socket { page, send, receive, .. } = &self.rows[id];
+        let Socket { page, send, receive, service, .. } = &self.rows[id];
+        if let Some(service) = service {
+            service.record(page, transaction);
+        }
         send.record(page, transaction);
         receive.record(page, transaction);
     }
@@ -328,6 +347,9 @@ impl Journalled<SocketId> for Sockets {
     fn applied(&mut self, id: SocketId) {
         let socket = &mut self.rows[id];
         socket.send.applied();
+        if let Some(service) = &mut socket.service {
+            service.in_flight.applied();
+        }
         if socket.send.made_room || socket.receive.arrived {
             self.lists.unannounced.add(id);
         }

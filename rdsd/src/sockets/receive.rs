@@ -8,8 +8,9 @@ use rds_ipc::shm::record::Incoming;
 use rds_ipc::shm::{DaemonPage, Head, QueueFile, Space, address};
 use rds_proto::grants::Ledger;
 use rds_proto::wire::Header;
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
+use super::gates::{Gate, Gates, JobName, Mark, PLACEHOLDER};
 use crate::state::{StateFile, Transaction};
 use crate::table::{ConnId, LinkKey, SocketId};
 
@@ -66,6 +67,7 @@ pub(crate) struct Placement {
 
 #[derive(Debug)]
 pub(crate) struct ReceiveQueue {
+    /// The true head. The application sees [`Self::visible`].
     pub(super) head: Head,
     /// Payload bytes ever delivered.
     delivered: u64,
@@ -74,18 +76,89 @@ pub(crate) struct ReceiveQueue {
     /// It must be evicted before anything else uses the ring.
     pub(crate) placement: Option<Placement>,
     pub(crate) ledger: Ledger<ConnId>,
+    pub(super) gates: Gates,
+    /// It has had a gate, so the file's held words need looking after.
+    has_held: bool,
 }
 
 impl ReceiveQueue {
     pub(super) fn new(page: &DaemonPage) -> Self {
         let (head, delivered) = (page.receive_head.load(Relaxed), page.delivered.load(Relaxed));
-        Self {
+        let mut queue = Self {
             head: Head(head),
             delivered,
             arrived: false,
             placement: None,
             ledger: Ledger::default(),
+            gates: Gates::default(),
+            has_held: page.held_delivered.load(Relaxed) != 0,
+        };
+        // An older daemon may have moved the head since, and left these words alone.
+        if let Some(held) =
+            page.held_delivered.load(Relaxed).checked_sub(1).filter(|&held| held >= delivered)
+        {
+            queue.gates.add(Gate { job: PLACEHOLDER, at: queue.mark(), bytes: 0 });
+            (queue.head, queue.delivered) = (Head(page.held_head.load(Relaxed)), held);
         }
+        queue
+    }
+
+    /// Where the next record goes.
+    #[inline(always)]
+    pub(crate) fn mark(&self) -> Mark {
+        Mark { head: self.head, delivered: self.delivered }
+    }
+
+    /// How far the application may read.
+    #[inline(always)]
+    pub(super) fn visible(&self) -> Mark {
+        self.gates.first().unwrap_or(self.mark())
+    }
+
+    /// Bytes that wait behind gates, with those of the gates' jobs.
+    #[inline]
+    pub(crate) fn held(&self) -> usize {
+        self.head.queued(self.visible().head.position()) as usize + self.gates.bytes()
+    }
+
+    /// Takes back the records staged since a mark.
+    pub(crate) fn take_back(&mut self, to: Mark) {
+        (self.head, self.delivered) = (to.head, to.delivered);
+    }
+
+    /// Stages a gate, which takes two more words of the commit.
+    pub(super) fn add_gate(&mut self, gate: Gate) {
+        self.has_held = true;
+        self.gates.add(gate);
+    }
+
+    /// Whether a gate that a file tells of is at a place where there can be one.
+    pub(super) fn may_have_gate_at(&self, at: Mark) -> bool {
+        let behind = |mark: Mark| self.head.queued(mark.head.position());
+        !self.gates.is_empty()
+            && behind(at) <= behind(self.visible())
+            && at.head.order() <= self.head.order()
+    }
+
+    /// Stages the opening of a job's gate, likewise. The record just behind it is given `kind`. That
+    /// needs no journal: nobody sees it before the commit, and after a crash it is done again.
+    #[allow(unsafe_code)]
+    pub(super) fn open_gate(
+        &mut self,
+        page: &StateFile<DaemonPage>,
+        job: JobName,
+        kind: Option<u16>,
+    ) {
+        let before = self.visible();
+        let Some(gate) = self.gates.remove(job) else { return };
+        if let Some(kind) = kind
+            && let Ok(Some(record)) = page.ring().peek(self.head, gate.at.head.position())
+            // SAFETY: only the daemon writes the ring, and the application cannot see this record.
+            && let Ok((prefix, _)) = Incoming::mut_from_prefix(unsafe { record.bytes_mut() })
+        {
+            prefix.kind = kind.into();
+        }
+        self.arrived |= self.visible() != before || self.ledger.has_waiters();
     }
 
     #[inline(always)]
@@ -107,7 +180,19 @@ impl ReceiveQueue {
         prefix: &Incoming,
         payload: &[u8],
     ) -> bool {
-        let len = PREFIX + payload.len();
+        self.push_parts(page, tail, prefix, [&[], payload])
+    }
+
+    /// The same, for a payload in two parts.
+    #[inline(always)]
+    pub(crate) fn push_parts(
+        &mut self,
+        page: &StateFile<DaemonPage>,
+        tail: u32,
+        prefix: &Incoming,
+        [first, second]: [&[u8]; 2],
+    ) -> bool {
+        let len = PREFIX + first.len() + second.len();
         let grow = |span| page.grow_ring(span, self.head.queued(tail) == 0);
         let Some(mut space) = page.ring().reserve(self.head, tail, len, grow) else {
             return false;
@@ -115,8 +200,9 @@ impl ReceiveQueue {
         space.prefetch(1024);
         let (front, rest) = space.body().split_at_mut(PREFIX);
         front.copy_from_slice(prefix.as_bytes());
-        rest.copy_from_slice(payload);
-        self.publish(space.finish(len), payload.len());
+        rest[..first.len()].copy_from_slice(first);
+        rest[first.len()..].copy_from_slice(second);
+        self.publish(space.finish(len), len - PREFIX);
         true
     }
 
@@ -126,12 +212,14 @@ impl ReceiveQueue {
         debug_assert!(self.placement.is_none());
         self.head = head;
         self.delivered = self.delivered.wrapping_add(payload as u64);
-        self.arrived = true;
+        self.arrived |= self.gates.is_empty();
     }
 
-    /// Goes back to the smallest ring, dropping whatever is unread. One word changes, so this needs
-    /// no journal.
+    /// Goes back to the smallest ring, dropping whatever is unread. Each word is right by itself, so
+    /// this needs no journal.
     pub(super) fn shrink(&mut self, page: &StateFile<DaemonPage>) {
+        self.gates = Gates::default();
+        page.held_delivered.store(0, SeqCst);
         self.head = page.ring().trimmed(self.head);
         page.receive_head.store(self.head.0, SeqCst);
         page.shrink_ring();
@@ -144,7 +232,14 @@ impl ReceiveQueue {
         page: &'a StateFile<DaemonPage>,
         transaction: &mut Transaction<'a>,
     ) {
-        transaction.set(page, &page.delivered, self.delivered);
-        transaction.set(page, &page.receive_head, self.head.0);
+        let mut visible = self.mark();
+        if self.has_held {
+            let held = if self.gates.is_empty() { 0 } else { self.delivered.wrapping_add(1) };
+            transaction.set(page, &page.held_head, if held == 0 { 0 } else { self.head.0 });
+            transaction.set(page, &page.held_delivered, held);
+            visible = self.visible();
+        }
+        transaction.set(page, &page.delivered, visible.delivered);
+        transaction.set(page, &page.receive_head, visible.head.0);
     }
 }

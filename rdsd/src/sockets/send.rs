@@ -9,9 +9,9 @@ use std::num::NonZeroU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rds_ipc::Completion;
-use rds_ipc::shm::record::Outgoing;
-use rds_ipc::shm::{DaemonPage, MAX_DESTINATIONS, Record};
-use rds_proto::wire::MAX_PAYLOAD;
+use rds_ipc::shm::record::{Extension, Outgoing};
+use rds_ipc::shm::{self, DaemonPage, Record};
+use rds_proto::wire::{MAX_OPERATION_PAYLOAD, MAX_PAYLOAD};
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::state::{Added, Advance, StateFile, Transaction};
@@ -33,13 +33,14 @@ pub(crate) fn read_prefix(record: &Record<'_>) -> Option<(Outgoing, usize)> {
     Some((prefix, len))
 }
 
-/// What a record says of its message, which may have a deadline and a token.
+/// What a record says of its message, which may have a deadline, a token and an extension.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Envelope {
     /// Its slot is without the flags of [`Outgoing`].
     pub(crate) prefix: Outgoing,
     pub(crate) deadline: Option<NonZeroU64>,
     pub(crate) completion: Option<Completion>,
+    pub(crate) extension: Option<Extension>,
     /// Where the payload is in the record, and its size.
     pub(crate) offset: usize,
     pub(crate) len: usize,
@@ -49,7 +50,8 @@ impl Envelope {
     /// `None` if the size is out of range.
     #[inline(always)]
     pub(crate) fn read(record: &Record<'_>) -> Option<Self> {
-        const FLAGS: u16 = Outgoing::EXPIRES | Outgoing::TOKEN | Outgoing::REPORT_SUCCESS;
+        const FLAGS: u16 =
+            Outgoing::EXPIRES | Outgoing::TOKEN | Outgoing::REPORT_SUCCESS | Outgoing::EXTENDED;
         let (mut prefix, mut offset) = (Outgoing::new_zeroed(), PREFIX);
         record.size().checked_sub(PREFIX)?;
         record.copy_to(0, prefix.as_mut_bytes());
@@ -61,21 +63,28 @@ impl Envelope {
             Some(word)
         };
         let (flags, mut deadline, mut completion) = (prefix.slot.get() & FLAGS, None, None);
-        // A slot that is out of range is damage, whose flags mean nothing. The caller refuses it.
-        if flags != 0 && usize::from(prefix.slot.get() & !FLAGS) < MAX_DESTINATIONS {
+        let (mut extension, mut limit) = (None, MAX_PAYLOAD);
+        if flags != 0 {
             prefix.slot = (prefix.slot.get() & !FLAGS).into();
             if flags & Outgoing::EXPIRES != 0 {
                 deadline = NonZeroU64::new(next_word()?);
             }
-            completion = match flags & !Outgoing::EXPIRES {
+            completion = match flags & (Outgoing::TOKEN | Outgoing::REPORT_SUCCESS) {
                 0 => None,
                 Outgoing::TOKEN => Some(Completion::on_failure(next_word()?)),
                 Outgoing::REPORT_SUCCESS => return None,
                 _ => Some(Completion::always(next_word()?)),
             };
+            if flags & Outgoing::EXTENDED != 0 {
+                let found = Extension::decode([next_word()?, next_word()?])?;
+                if !matches!(found, Extension::Cookie(_)) {
+                    limit = MAX_OPERATION_PAYLOAD;
+                }
+                extension = Some(found);
+            }
         }
         let len = record.size() - offset;
-        (len <= MAX_PAYLOAD).then_some(Self { prefix, deadline, completion, offset, len })
+        (len <= limit).then_some(Self { prefix, deadline, completion, extension, offset, len })
     }
 }
 
@@ -179,6 +188,15 @@ impl SendQueue {
         entry.outstanding += added.charge;
         self.taken = self.taken.wrapping_add(added.charge);
         entry.outstanding * added.count >= STREAM * added.charge
+    }
+
+    /// Charges for an operation, which counts only in the socket's total, as if it had had
+    /// [`Advance::Slot`]. The little that its client charged to the slot is credited. The result is
+    /// that of [`Self::advance`].
+    pub(crate) fn charge_operation(&mut self, slot: u16, added: Added) -> bool {
+        self.taken = self.taken.wrapping_add(added.charge);
+        self.slots[usize::from(slot)].outstanding += shm::charge(0);
+        self.advance(Charge { slot, bytes: shm::charge(0), advance: Advance::None }, Advance::Slot)
     }
 
     /// Credits whatever it takes to bring a charge to this advance. Returns whether this is the

@@ -14,8 +14,9 @@ use zerocopy::FromBytes;
 
 use super::receive::{self, ReceiveQueue};
 use super::send::SendQueue;
+use super::service::Service;
 use crate::state::{Committed, StateFile, is_underused};
-use crate::table::ConnId;
+use crate::table::{ConnId, SocketId};
 
 /// What is wrong with a client's shared memory, for the log.
 pub(crate) type Fault = &'static str;
@@ -50,6 +51,10 @@ pub(crate) struct Socket {
     pub(crate) page: StateFile<DaemonPage>,
     pub(crate) send: SendQueue,
     pub(crate) receive: ReceiveQueue,
+    /// If it is a service socket.
+    pub(crate) service: Option<Box<Service>>,
+    /// Its service sockets: one for each process that uses operations on it.
+    pub(crate) services: Vec<SocketId>,
     /// Its port is marked in the congestion map.
     pub(crate) congested: bool,
     /// A connection waits for it to be read: for a grant, or paused.
@@ -99,6 +104,8 @@ impl Socket {
             address: page.bound.get(),
             send: SendQueue::new(&page),
             receive: ReceiveQueue::new(&page),
+            service: Service::of(&page),
+            services: Vec::new(),
             congested: false,
             awaited: false,
             stalled: None,
@@ -191,6 +198,9 @@ impl Socket {
 
     #[inline]
     pub(crate) fn read_cursor(&self) -> ReadCursor {
+        if self.service.is_some() {
+            return ReadCursor::unpack(self.page.retired.load(Relaxed));
+        }
         // Acquires the client's release of the space before it.
         ReadCursor::unpack(self.client.read.load(Acquire))
     }
@@ -198,7 +208,8 @@ impl Socket {
     /// Whether a `recv` would return at once.
     #[inline]
     pub(super) fn is_readable(&self) -> bool {
-        self.receive.head.queued(self.read_cursor().tail) != 0
+        self.receive.visible().head.queued(self.read_cursor().tail) != 0
+            || self.client.cookies_waiting() != 0
             || self.client.congestion_cleared.load(Relaxed) != 0
     }
 
@@ -228,18 +239,21 @@ impl Socket {
         }
     }
 
-    /// Pages that the receive ring holds beyond those of an idle socket, at most.
+    /// Pages that the receive ring holds beyond those of an idle socket, at most, and any bounce
+    /// regions.
     #[inline]
     pub(super) fn receive_memory(&self) -> u64 {
-        self.page.size().saturating_sub(DaemonPage::IDLE_LEN) as u64
+        let bounces = self.service.as_ref().map_or(0, |service| service.bounce_bytes);
+        self.page.size().saturating_sub(DaemonPage::IDLE_LEN) as u64 + bounces
     }
 
     pub(super) fn trim(&mut self, committed: &Committed<'_>) {
         let (send, receive) = (self.send_head(), self.receive.head);
         let before = std::mem::replace(&mut self.swept, (send.position(), receive.position()));
-        if is_underused(receive, self.read_cursor().tail, before.1) {
+        if is_underused(receive, self.read_cursor().tail, before.1) && self.receive.gates.is_empty()
+        {
             self.trim_receive_ring(committed);
-        } else if receive.order() == 0 && self.receive_memory() > 0 {
+        } else if receive.order() == 0 && self.page.size() > DaemonPage::IDLE_LEN {
             // It grew for a message that never came whole.
             self.page.shrink_ring();
         }

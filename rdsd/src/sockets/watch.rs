@@ -90,7 +90,9 @@ impl Sockets {
         let socket = &self.rows[id];
         let read = socket.read_cursor();
         let empty = socket.receive.head.queued(read.tail) == 0;
-        socket.page.is_relieved(read) && (empty || !self.users.is_over_memory(socket.uid))
+        socket.page.is_relieved(read)
+            && (socket.receive.held() as u64) < socket.page.space_limit() / 2
+            && (empty || !self.users.is_over_memory(socket.uid))
     }
 
     fn park(&self, id: SocketId) -> bool {
@@ -249,6 +251,10 @@ impl Sockets {
     #[inline]
     fn offer_token(&mut self, id: SocketId, now: Time) {
         let socket = &mut self.rows[id];
+        if socket.service.is_some() {
+            // Its thread only ever sleeps on the futex.
+            return;
+        }
         if socket.client.blocking_reader.load(Relaxed) == 0 {
             return socket.send_token(Wake::IfNeeded);
         }

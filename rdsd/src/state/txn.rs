@@ -77,6 +77,10 @@ impl Txn {
         self.extra_words += 1;
     }
 
+    pub(crate) fn add_words(&mut self, count: usize) {
+        self.extra_words += count;
+    }
+
     /// For the head and the tail of a backlog's file.
     pub(crate) fn add_backlog_words(&mut self) {
         self.extra_words += 2;

@@ -3,11 +3,12 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use rds_ipc::shm::{self, Head, QueueFile, Space};
-use rds_proto::wire::{HEADER_LEN, Header};
+use rds_proto::wire::{HEADER_LEN, Header, flag};
 use zerocopy::IntoBytes;
 
 use super::segment::{
-    DEADLINE, EXPIRES, HAS_TOKEN, REPORT_SUCCESS, SEGMENT_HEADER, STAMPED, SegmentHeader, TOKEN,
+    DEADLINE, EXPIRES, HAS_TOKEN, OPERATION, REPORT_SUCCESS, SEGMENT_HEADER, STAMPED,
+    SegmentHeader, TOKEN,
 };
 use super::{Log, MAX_SEGMENT, Origin, Segment, Terms};
 
@@ -114,7 +115,8 @@ impl Log {
         for (header, payload) in segment.messages() {
             let header = Header {
                 sequence: next.sequence,
-                flags: next.flags,
+                flags: next.flags | header.flags & flag::OPERATION,
+                extensions: header.extensions,
                 ..Header::new(header.source.get(), header.destination.get(), header.len.get())
             };
             self.append_on(origin, terms, &header)?.copy_from_slice(payload);
@@ -157,7 +159,7 @@ impl Log {
     #[inline]
     pub(crate) fn close_segment(&mut self) {
         let Some(mut open) = self.open.take().filter(|open| open.count > 0) else { return };
-        let Terms { deadline, completion, advance, stamped } = open.terms;
+        let Terms { deadline, completion, advance, stamped, operation } = open.terms;
         let asked = completion.map_or(0, |completion| {
             HAS_TOKEN | if completion.on_success { REPORT_SUCCESS } else { 0 }
         });
@@ -171,7 +173,10 @@ impl Log {
             port: open.origin.port.into(),
             urgent: open.urgent.into(),
             report: open.origin.report.into(),
-            flags: deadline.map_or(0, |_| EXPIRES) | asked | if stamped { STAMPED } else { 0 },
+            flags: deadline.map_or(0, |_| EXPIRES)
+                | asked
+                | if stamped { STAMPED } else { 0 }
+                | if operation { OPERATION } else { 0 },
             advance: advance as u8,
         };
         if let Some(deadline) = deadline {

@@ -11,6 +11,7 @@ mod append;
 mod deprecated;
 mod fast_path;
 mod notes;
+mod operations;
 mod page;
 mod segment;
 mod shared_pages;
@@ -36,7 +37,7 @@ pub(crate) use self::notes::Note;
 pub use self::page::LogPage;
 use self::page::{decode, encode};
 pub(crate) use self::segment::{Advance, Terms};
-use self::segment::{CANCELLED, STAMPED, SegmentHeader};
+use self::segment::{CANCELLED, OPERATION, STAMPED, SegmentHeader};
 pub use self::segment::{Origin, Segment};
 use self::shared_pages::SharedPages;
 use super::{FileId, Folder, Kind, StateFile, Transaction, damaged};
@@ -401,6 +402,10 @@ impl SendLog for Log {
         let segment = self.segment(at)?;
         let content = match segment.origin() {
             None => Content::Cancelled,
+            Some(origin) if segment.header.flags & OPERATION != 0 => match origin.socket {
+                0 => Content::Answers,
+                _ => Content::Request,
+            },
             Some(_) if Self::is_notice(&segment) => Content::Notices,
             Some(_) => Content::Messages,
         };

@@ -37,6 +37,8 @@ pub(super) const STAMPED: u8 = 2;
 pub(super) const HAS_TOKEN: u8 = 4;
 /// In `flags`: see [`Completion::on_success`].
 pub(super) const REPORT_SUCCESS: u8 = 8;
+/// In `flags`: see [`Terms::operation`].
+pub(super) const OPERATION: u8 = 16;
 pub(super) const DEADLINE: usize = size_of::<u64>();
 pub(super) const TOKEN: usize = size_of::<u64>();
 
@@ -70,6 +72,8 @@ pub(crate) struct Terms {
     pub(crate) advance: Advance,
     /// They have been chosen for a write to some link, and so may have arrived.
     pub(crate) stamped: bool,
+    /// They are requests or answers of operations. A request's token is its id.
+    pub(crate) operation: bool,
 }
 
 pub(super) const SEGMENT_HEADER: usize = size_of::<SegmentHeader>();
@@ -125,6 +129,7 @@ impl<'a> Segment<'a> {
             completion: token.map(|&bytes| ask(u64::from_ne_bytes(bytes))),
             advance,
             stamped: has(STAMPED),
+            operation: has(OPERATION),
         }
     }
 
