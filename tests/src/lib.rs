@@ -9,6 +9,7 @@ pub mod certificates;
 mod daemon;
 pub mod lab;
 mod netns;
+pub mod operations;
 pub mod packages;
 mod paths;
 pub mod peer;

@@ -5,6 +5,7 @@ mod drops;
 mod events;
 mod label;
 mod rdma;
+mod regions;
 mod screen;
 mod tables;
 mod tls;
@@ -89,6 +90,9 @@ struct Selection {
     /// Sockets
     #[arg(short = 'k', long)]
     sockets: bool,
+    /// The regions and RDMA operations of each socket
+    #[arg(long)]
+    regions: bool,
     /// Connections
     #[arg(short = 'n', long)]
     connections: bool,

@@ -8,7 +8,7 @@ use rds_client::control::{
 };
 use rds_proto::transport::LinkInfo;
 
-use super::{Selection, bonding, drops, rdma, tls, waits};
+use super::{Selection, bonding, drops, rdma, regions, tls, waits};
 use crate::table::{Table, optional, row};
 
 /// Every table that was asked for. Drops and any problem come last, where a terminal still shows them.
@@ -27,6 +27,7 @@ pub(super) fn render(
         (wanted.listeners, &|| listeners(report)),
         (wanted.bonding, &|| bonding::render(&report.bonding, wanted.bonding)),
         (wanted.sockets, &|| sockets(report)),
+        (wanted.regions, &|| regions::render(report, wanted.regions)),
         (wanted.tcp, &|| tcp(report)),
         (wanted.ib, &|| rdma::render(report, fields)),
         (wanted.tls, &|| tls::render(report, wanted.tls)),

@@ -72,6 +72,12 @@ fn the_rust_examples_talk_to_each_other() {
     let answers = start(&a, "tokio_fan_out", &[&own, &near, &far]).wait().success();
     assert!([near, far].iter().all(|peer| answers.contains(&format!("{peer} says hello"))));
 
+    let store = format!("{}:4001", b.address());
+    let server = start(&b, "blocks", &["serve", &store]);
+    server.wait_for_output("listening");
+    let used = start(&a, "blocks", &["use", &own, &store]).wait().success();
+    assert_eq!(used, "block 7 came back the same\n");
+
     let drops = start(&a, "drops", &[]);
     drops.wait_for_output("waiting");
     a.reset(b.address());

@@ -125,6 +125,8 @@ impl Endpoint {
     ) -> Result<Cookie, RdmaError> {
         self.local_addr().ok_or(RdmaError::NotBound)?;
         memory.check()?;
+        // A new region should not go to a service whose descriptors the program has closed.
+        self.running_service().filter(|service| !service.has_descriptors()).inspect(|it| it.end());
         let service = self.service(fd)?;
         let may_meet_kernel = self.daemon.transport() == Some(rds_proto::TransportKind::Ib);
         let (cookie, is_bounced) =

@@ -102,11 +102,17 @@ impl Service {
     pub(super) fn is_usable(&self) -> bool {
         let is_ours = self.process == getpid();
         if !is_ours {
-            [&self.descriptor, &self.client_file, &self.daemon_file]
-                .into_iter()
-                .for_each(Kept::close);
+            self.descriptors().for_each(Kept::close);
         }
         is_ours && !self.has_ended.load(SeqCst)
+    }
+
+    fn descriptors(&self) -> impl Iterator<Item = &Kept> {
+        [&self.descriptor, &self.client_file, &self.daemon_file].into_iter()
+    }
+
+    pub(super) fn has_descriptors(&self) -> bool {
+        self.descriptors().all(|kept| kept.get().is_some())
     }
 
     /// Frees every region and gives up every operation. No memory of the program's is touched once

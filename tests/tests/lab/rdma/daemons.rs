@@ -39,11 +39,19 @@ fn every_case(device: Device) {
         ("adapters", &|| adapters::every_case(device)),
         ("reconnects", &|| faults::reconnects(device)),
         ("requests", &|| requests::keep_running(device)),
+        ("operations", &|| operations(device)),
         ("pair", &|| one_pair(device)),
         ("reasons", &|| reasons::provoke_all(device)),
     ]);
     let log = sh("dmesg");
     assert!(!log.contains("Oops"), "{log}");
+}
+
+fn operations(device: Device) {
+    let [a, b] = [1, 2].map(|host| Node::start(builder(device, v4(host))));
+    rds_tests::operations::probe(&a, &b);
+    assert_eq!(a.link(v4(2), 0).device, device.name());
+    assert!(a.lane(v4(2), 0).unwrap().history.iter().all(|drop| !drop.was_up));
 }
 
 fn one_pair(device: Device) {

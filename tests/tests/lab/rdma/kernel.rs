@@ -10,7 +10,7 @@ use rds_tests::requests::{self, HostWithoutGrants};
 use rds_tests::{Process, Signal, c_program, scale, sh, wait_for, wait_until};
 
 use super::node::{Node, builder};
-use super::{RXE, adapters, case, kernel_lanes, kernel_wire};
+use super::{RXE, adapters, case, kernel_lanes, kernel_operations, kernel_wire};
 
 /// rdsd's second address is above all of the kernel's, and its first below.
 const HIGH: u8 = 99;
@@ -46,6 +46,16 @@ fn talks_to_linux() {
         case("a slow reader", || slow_reader(&node, kernel));
         case("clients that overrun an echo server", || overrun(&mut node, kernel));
         case("eight lanes that drop at once", || eight_lanes(&node, kernel));
+    });
+}
+
+#[test]
+fn reads_and_writes_with_linux() {
+    Lab::new().drive(|_, kernel| {
+        set_up(kernel);
+        let node = Node::start(builder(RXE, v4(1)));
+        case("Linux starts them", || kernel_operations::on_rdsds_memory(&node, kernel, v4(4)));
+        case("rdsd starts them", || kernel_operations::on_the_kernels_memory(&node, kernel, v4(5)));
     });
 }
 

@@ -5,6 +5,7 @@ mod daemons;
 mod faults;
 mod kernel;
 mod kernel_lanes;
+mod kernel_operations;
 mod kernel_wire;
 mod ledger;
 mod node;
