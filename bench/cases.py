@@ -112,6 +112,23 @@ def shapes(seconds: float) -> Cases:
     }
 
 
+def operations(seconds: float) -> Cases:
+    """RDMA reads and writes, beside messages of the same size."""
+
+    def case(*words: object) -> Case:
+        return Case(lambda rig: measure.run_helper(words, seconds, rig.pair))
+
+    return {
+        (name, f"{column}, a second"): case(*words, COLUMNS[column][1])
+        for column in ("8 KiB", "1 MiB")
+        for name, words in (
+            ("messages", ("baseline", "rds", "rate")),
+            ("reads", ("operations", "read")),
+            ("writes", ("operations", "write")),
+        )
+    }
+
+
 def delays(seconds: float) -> Cases:
     """The same benchmark with a delay put into the send path on purpose."""
 

@@ -69,6 +69,7 @@ def build_helpers() -> None:
     HELPERS.mkdir(parents=True, exist_ok=True)
     for output, arguments in (
         ("baseline", ["baseline.c", "-lzmq"]),
+        ("operations", ["operations.c"]),
         ("delay.so", ["-shared", "-fPIC", "delay.c", "-ldl"]),
     ):
         command = ["cc", "-O2", "-o", str(HELPERS / output), *arguments]
@@ -155,6 +156,13 @@ def baseline(
     mode: str, test: str, size: int, seconds: float, pair: Sequence[Daemon] = (), delay_ns: int = 0
 ) -> Sample:
     """One run of baseline.c. In `rds` mode it is preloaded, and its two sides use `pair`."""
+    return run_helper(["baseline", mode, test, size], seconds, pair, delay_ns)
+
+
+def run_helper(
+    words: Sequence[object], seconds: float, pair: Sequence[Daemon], delay_ns: int = 0
+) -> Sample:
+    """One run of a C program here, which prints a rate, or microseconds if it is given `lat`."""
     env = {}
     if pair:
         libraries = [HELPERS / "delay.so"] * bool(delay_ns) + [pair[0].preload]
@@ -169,9 +177,9 @@ def baseline(
         return children_cpu() + sum(daemon.cpu_seconds() for daemon in pair)
 
     before = cpu()
-    value = float(output_of([HELPERS / "baseline", mode, test, size, seconds], env).split()[0])
+    value = float(output_of([HELPERS / str(words[0]), *words[1:], seconds], env).split()[0])
     per_second = (cpu() - before) / seconds
-    return Sample(value, per_second * (value if test == "lat" else 1e6 / value))
+    return Sample(value, per_second * (value if "lat" in words else 1e6 / value))
 
 
 def ucx(test: str, size: int) -> Sample:

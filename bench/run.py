@@ -20,6 +20,7 @@ ON_THIS_HOST = {
     "peers": cases.peers,
     "shapes": cases.shapes,
     "tls": cases.tls,
+    "operations": cases.operations,
     "delays": cases.delays,
 }
 PARTS = [*ON_THIS_HOST, "lab", "heuristics"]
@@ -138,8 +139,9 @@ def parse_options() -> Options:
         parser.error("--rounds and --seconds must be above 0")
     if options.write and options.is_partial():
         parser.error("--write needs whole tables, so it cannot go with --only or --no-peers")
-    # Another commit may have neither.
-    usual = [part for part in PARTS if part not in ("heuristics", "tls") or not options.against]
+    # Another commit may lack these.
+    recent = ("heuristics", "tls", "operations")
+    usual = [part for part in PARTS if part not in recent or not options.against]
     options.parts = [part for part in options.parts or usual if options.has_rows(part)]
     if not options.parts:
         parser.error(f"no row has {' or '.join(map(repr, options.only))} in its name")

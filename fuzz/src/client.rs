@@ -8,6 +8,8 @@ use std::os::fd::OwnedFd;
 use rds_ipc::{Blocking, Endpoint, Received};
 use rdsd::engine::{Credentials, Engine, SocketNumber};
 
+use crate::operations::Operator;
+
 pub struct Application {
     pub number: SocketNumber,
     /// What it is bound to.
@@ -17,6 +19,7 @@ pub struct Application {
     pub file: File,
     /// Once it has damaged its own memory, the library is of no more use to it.
     pub rogue: bool,
+    pub operator: Option<Operator>,
 }
 
 impl Application {
@@ -26,7 +29,15 @@ impl Application {
         let address = address.and_then(|address| engine.bind(opened.number, address, None).ok());
         let [file, ..] = opened.files;
         let (number, descriptor) = (opened.number, opened.descriptor);
-        Some(Self { number, address, descriptor, endpoint, file: file.into(), rogue: false })
+        Some(Self {
+            number,
+            address,
+            descriptor,
+            endpoint,
+            file: file.into(),
+            rogue: false,
+            operator: None,
+        })
     }
 
     pub fn send(&self, to: Option<SocketAddr>, payload: &[u8]) -> bool {

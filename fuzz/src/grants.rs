@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use rds_proto::grants::{MAX_NEED, STANDING};
+use rds_proto::grants::{MAX_FRAME, STANDING};
 use rds_proto::wire::Header;
 
 use crate::observer::Observer;
@@ -39,7 +39,7 @@ impl Grants {
         let [first, second] = [words[0], words[1]].map(u32::from_be_bytes);
         match kind {
             ASK => {
-                assert!(first as usize <= MAX_NEED, "the daemon needs {first} bytes at once");
+                assert!(first as usize <= MAX_FRAME, "the daemon needs {first} bytes at once");
                 self.asks.insert(port, (first, second));
                 observer.note("peer_got_ask");
             }

@@ -13,6 +13,7 @@ mod damage;
 mod grants;
 mod network;
 mod observer;
+mod operations;
 mod peer;
 mod rig;
 mod stream;
@@ -82,6 +83,22 @@ pub fn recovery(data: &[u8]) -> Counters {
         }
     });
     play(&mut rig, script, MAX_MOVES / 4, &moves);
+    rig.finish()
+}
+
+/// RDMA operations in both directions, among all that the targets above do.
+pub fn operations(data: &[u8]) -> Counters {
+    let (mut rig, script) = (Rig::new(), &mut Unstructured::new(data));
+    let mut moves: Vec<Move> = vec![stream::act, peer::act, application::act, Rig::act];
+    moves.extend([operations::act as Move; 10]);
+    moves.extend(script.arbitrary().unwrap_or(false).then_some(operations::misbehave as Move));
+    let before = script.int_in_range(0..=MAX_MOVES / 2).unwrap_or_default();
+    play(&mut rig, script, before, &moves);
+    let mut rig = match script.int_in_range(0..=3) {
+        Ok(0) => rig.replace(|folder| _ = damage::to_folder(folder, script)),
+        _ => rig.restart(|_| ()),
+    };
+    play(&mut rig, script, MAX_MOVES / 2, &moves);
     rig.finish()
 }
 

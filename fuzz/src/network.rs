@@ -10,11 +10,12 @@ use std::rc::Rc;
 use rds_proto::transport::{
     Capabilities, Event, Greeting, LinkId, LinkInfo, ListenError, Transport,
 };
-use rds_proto::wire::{Extensions, HEADER_LEN, Header, PING_PORT};
+use rds_proto::wire::{Extensions, HEADER_LEN, Header, PING_PORT, flag};
 use rds_proto::{ConnKey, DropReason, Failure, Time, TransportKind};
 
 use crate::grants::Grants;
 use crate::observer::Observer;
+use crate::operations::Frames;
 
 #[derive(Default)]
 pub struct Link {
@@ -29,6 +30,7 @@ pub struct Link {
     pub offers_grants: bool,
     pub sent_too_much: bool,
     pub grants: Grants,
+    pub operations: Frames,
     /// Bytes that the daemon may still write.
     pub room: usize,
     /// The most that one read gives.
@@ -43,7 +45,7 @@ pub struct Link {
     /// The part of a header that it has written, and the payload still to come.
     header: Vec<u8>,
     payload: usize,
-    /// The whole length of that payload, unless it is a map.
+    /// The whole length of that payload, unless it is a map or an operation.
     message_len: Option<usize>,
 }
 
@@ -59,12 +61,15 @@ impl Link {
                     observer.note_length("peer", len);
                 }
             }
+            self.operations.take(&bytes[..skipped], observer);
             self.payload -= skipped;
             self.header.extend(&bytes[skipped..][..wanted]);
             bytes = &bytes[skipped + wanted..];
             if let Some(&header) = Header::peek(&self.header) {
                 self.payload = header.check().expect("the daemon wrote a bad header");
-                self.message_len = Some(self.payload).filter(|_| !header.is_map());
+                let is_message = !header.is_map() && !header.has(flag::OPERATION);
+                self.message_len = Some(self.payload).filter(|_| is_message);
+                self.operations.begin(header);
                 self.grants.read(&header, observer);
                 self.received = self.received.max(header.sequence.get());
                 if header.destination == PING_PORT {

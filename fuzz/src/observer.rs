@@ -2,14 +2,14 @@
 
 use std::sync::LazyLock;
 
-use rds_proto::wire::{MAX_PAYLOAD, MAX_RECEIVED_PAYLOAD};
+use rds_proto::wire::{MAX_OPERATION_PAYLOAD, MAX_PAYLOAD, MAX_RECEIVED_PAYLOAD};
 
 use crate::Counters;
 
 /// The bytes of every message of this length. They do not repeat, so a part that has moved shows.
 pub fn payload(len: usize) -> &'static [u8] {
     static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
-        let mut noise = vec![0; MAX_RECEIVED_PAYLOAD + 512];
+        let mut noise = vec![0; MAX_OPERATION_PAYLOAD + 512];
         fastrand::Rng::with_seed(0).fill(&mut noise);
         noise
     });

@@ -135,7 +135,7 @@ impl Rig {
     }
 
     /// Kills the daemon, calls `meanwhile` with its state folder, and starts another.
-    fn restart(mut self, meanwhile: impl FnOnce(&Path)) -> Self {
+    pub fn restart(mut self, meanwhile: impl FnOnce(&Path)) -> Self {
         self.count();
         let observer = std::mem::take(&mut self.network.borrow_mut().observer);
         let Self { applications, engine, bystanders, orphans, counters, folder, .. } = self;

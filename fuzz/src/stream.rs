@@ -23,12 +23,7 @@ const PORTS: [u16; 3] = [2, 3, 4];
 
 pub fn act(rig: &mut Rig, script: &mut Unstructured<'_>) -> Result<()> {
     let choice = script.int_in_range(0..=19)?;
-    let met = rig.network.borrow().links_with_grants();
-    let link = match choice == 0 || met.is_empty() {
-        true => meet(rig, script)?,
-        false => Some(*script.choose(&met)?),
-    };
-    let Some((id, key)) = link else { return Ok(()) };
+    let Some((id, key)) = link(rig, choice == 0, script)? else { return Ok(()) };
     let Some((index, port)) = application_at(rig, key.local, script)? else { return Ok(()) };
     match choice {
         0 => {}
@@ -43,10 +38,24 @@ pub fn act(rig: &mut Rig, script: &mut Unstructured<'_>) -> Result<()> {
     rig.maybe_settle(script)
 }
 
-/// An rdsd's greeting with every ability, and the second frame that confirms its generation.
+/// A link to such a peer, which is a new one if that is wanted or there is none.
+pub fn link(
+    rig: &Rig,
+    is_new: bool,
+    script: &mut Unstructured<'_>,
+) -> Result<Option<(LinkId, ConnKey)>> {
+    let met = rig.network.borrow().links_with_grants();
+    if is_new || met.is_empty() {
+        meet(rig, script)
+    } else {
+        script.choose(&met).map(|&it| Some(it))
+    }
+}
+
+/// An rdsd's greeting with every ability but TLS, and the second frame that confirms its generation.
 pub fn greeting(knows: u32) -> Vec<u8> {
     let mut hello = Header { sequence: 1.into(), ..Header::new(PROBE_PORT, PING_PORT, 0) };
-    hello.extensions[6..12].copy_from_slice(&[0x52, 7, 0, 0, 0, 7]);
+    hello.extensions[6..12].copy_from_slice(&[0x52, 23, 0, 0, 0, 7]);
     hello.extensions[12..].copy_from_slice(&knows.to_be_bytes());
     [hello.bytes(), Header::new(0, 0, 0).bytes()].concat()
 }
@@ -141,7 +150,7 @@ fn message(
 }
 
 /// How many of the last bytes have yet to arrive.
-fn late_part(len: usize, script: &mut Unstructured<'_>) -> Result<usize> {
+pub fn late_part(len: usize, script: &mut Unstructured<'_>) -> Result<usize> {
     Ok(match script.int_in_range(0..=5)? {
         0..=2 => 0,
         3 => size(script)?,

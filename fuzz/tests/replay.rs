@@ -57,3 +57,18 @@ fn recovery() {
 fn tls() {
     replay("tls", rds_fuzz::tls, 0, &["conn_up", "reconfigured", "send_retransmitted"]);
 }
+
+#[test]
+fn operations() {
+    let expected = [
+        "peer_got_data",
+        "peer_got_refusal",
+        "peer_got_request",
+        "peer_got_success",
+        "rdma_atomics",
+        "rdma_failed",
+        "rdma_succeeded",
+        "sockets_cut_off",
+    ];
+    replay("operations", rds_fuzz::operations, 0, &expected);
+}

@@ -5,6 +5,7 @@
 //! the client's memory, and then says that it is done.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 use std::{env, io};
 
 use rds_client::RdsSocket;
@@ -52,6 +53,7 @@ fn main() -> io::Result<()> {
         ["use", address, server] => {
             let (socket, server) =
                 (RdsSocket::bind(*address)?, server.parse().map_err(io::Error::other)?);
+            socket.set_read_timeout(Some(Duration::from_secs(10)))?;
             let written = ask(&socket, server, [PUT, 7], b"a block!".repeat(BLOCK / 8))?;
             let read = ask(&socket, server, [GET, 7], vec![0; BLOCK])?;
             println!("block 7 came back {}", if read == written { "the same" } else { "changed" });

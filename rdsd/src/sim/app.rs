@@ -19,6 +19,7 @@ use rds_ipc::{
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::audit::Audit;
+use super::operator::Operator;
 use crate::engine::{Credentials, Engine, SocketNumber};
 
 /// No socket is ever bound to this port.
@@ -66,6 +67,8 @@ pub struct App {
     pub plan: VecDeque<(SocketAddr, usize)>,
     /// How many faults keep it from reading.
     pub distractions: u32,
+    /// If it takes part in RDMA operations. With a target, each of its sends is one.
+    pub operator: Option<Operator>,
     unanswered: usize,
     socket: Option<Socket>,
 }
@@ -74,8 +77,12 @@ pub struct App {
 /// left exactly as a sleeping thread leaves it. The call is made again after the wake-up.
 struct Asleep;
 
+pub fn fall_asleep() -> ! {
+    panic::resume_unwind(Box::new(Asleep))
+}
+
 /// `None` if the call has gone to sleep.
-fn until_asleep<R>(call: impl FnOnce() -> R) -> Option<R> {
+pub fn until_asleep<R>(call: impl FnOnce() -> R) -> Option<R> {
     match panic::catch_unwind(AssertUnwindSafe(call)) {
         Ok(result) => Some(result),
         Err(cause) if cause.is::<Asleep>() => None,
@@ -99,6 +106,7 @@ impl App {
             expiry: None,
             peer_notices: None,
             distractions: 0,
+            operator: None,
             unanswered: 0,
             socket: None,
         }
@@ -106,13 +114,20 @@ impl App {
 
     /// Opens and binds its socket, unless it has one or has finished.
     pub fn open(&mut self, engine: &mut Engine) {
+        self.open_socket(engine);
+        if let Some((operator, socket)) = self.operator.as_mut().zip(self.socket.as_ref()) {
+            operator.open(engine, (&socket.endpoint, &socket.descriptor, socket.number));
+        }
+    }
+
+    fn open_socket(&mut self, engine: &mut Engine) {
         if self.socket.is_some() || (self.role == Role::SendAndClose && self.plan.is_empty()) {
             return;
         }
         let opened = engine.open_socket(Credentials { uid: 1, pid: 0 }).expect("a socket is free");
         engine.bind(opened.number, self.address, None).expect("the port is free");
         let mut endpoint = Endpoint::from_new_files(&opened.files, None).expect("they are new");
-        endpoint.set_futex_wait(|_, _, _| panic::resume_unwind(Box::new(Asleep)));
+        endpoint.set_futex_wait(|_, _, _| fall_asleep());
         endpoint.options().tos.store(self.tos.into(), Relaxed);
         endpoint.options().report_undelivered.store(1, Relaxed);
         endpoint.set_clock(|| UPTIME.get());
@@ -140,12 +155,15 @@ impl App {
     /// Whether it has sent everything, and has all of its send buffer back.
     pub fn is_finished(&self) -> bool {
         let flushed = self.socket.as_ref().is_none_or(|socket| socket.endpoint.is_flushed());
-        self.plan.is_empty() && self.unanswered == 0 && flushed
+        let has_statuses = self.operator.as_ref().is_none_or(Operator::is_finished);
+        self.plan.is_empty() && self.unanswered == 0 && flushed && has_statuses
     }
 
     /// Whether any of its threads is awake.
     pub fn is_runnable(&self) -> bool {
-        self.can_send() || self.can_receive()
+        self.can_send()
+            || self.can_receive()
+            || self.operator.as_ref().is_some_and(Operator::can_serve)
     }
 
     fn awaits_answer(&self) -> bool {
@@ -187,6 +205,10 @@ impl App {
         let (mut moved, calls) = (false, 1 << rng.u32(..7));
         // Asked first: receiving takes the token that tells an event loop of the end of congestion.
         let mut may_send = self.can_send();
+        if let Some(operator) = &mut self.operator {
+            moved |=
+                (0..calls).take_while(|_| operator.can_serve() && operator.serve()).count() > 0;
+        }
         for _ in 0..calls {
             if !(self.can_receive() && self.receive(audit)) {
                 break;
@@ -219,13 +241,15 @@ impl App {
             return false;
         };
         let payload = audit.compose((self.address, to), len);
-        let parts = [IoSlice::new(&payload)];
-        let sent =
-            until_asleep(|| socket.endpoint.send(&socket.descriptor, Some(to), &parts, blocking));
+        let (parts, own) = ([IoSlice::new(&payload)], (&socket.endpoint, &socket.descriptor));
+        let sent = until_asleep(|| match self.operator.as_mut().filter(|it| it.target.is_some()) {
+            Some(operator) => operator.start(own, to, &payload, blocking),
+            None => own.0.send(own.1, Some(to), &parts, blocking).map(|_| to.port() != NOBODY),
+        });
         (socket.sender_sleeps, socket.refused) = (sent.is_none(), sent.and_then(Result::err));
         match sent {
-            Some(Ok(_)) => {
-                if to.port() != NOBODY {
+            Some(Ok(must_arrive)) => {
+                if must_arrive {
                     audit.accept((self.address, to), len);
                     self.expiry.inspect(|_| audit.may_expire((self.address, to)));
                 }
@@ -261,6 +285,11 @@ impl App {
             }
             Item::Notice(Notice::Peer { address, change }) => {
                 self.peer_notices.as_mut().expect("it has asked").push((address, change));
+                None
+            }
+            Item::Status { token, status } => {
+                self.operator.as_mut().expect("it has started one").take_status(token, status);
+                audit.count("received");
                 None
             }
             other => panic!("{address} was told {other:?}"),

@@ -24,6 +24,8 @@ pub enum Fault {
     Freeze(Host),
     /// The application does not read.
     Distract(SocketAddr),
+    /// Its thread for RDMA operations does not run.
+    StopThread(SocketAddr),
     /// The application cancels what it has queued, for one destination or all.
     Cancel(SocketAddr, Option<SocketAddr>),
     /// `SIGTERM`, and then a new daemon.
@@ -48,7 +50,7 @@ impl Fault {
 
     fn daemon_host(self) -> Option<Host> {
         match self {
-            Self::Sever { .. } | Self::Cut(..) | Self::Distract(_) => None,
+            Self::Sever { .. } | Self::Cut(..) | Self::Distract(_) | Self::StopThread(_) => None,
             Self::Cancel(from, _) => Some(host_of(from.ip())),
             Self::Reset(host, _) | Self::Kill(host, _) => Some(host),
             Self::Failover(host) | Self::Freeze(host) | Self::Stop(host) => Some(host),
@@ -75,6 +77,9 @@ impl Fault {
             }
             Self::Freeze(host) => world.machines[host].frozen += 1,
             Self::Distract(address) => distract(world, address, true),
+            Self::StopThread(address) => {
+                world.app(address).operator.iter_mut().for_each(|it| it.stops += 1)
+            }
             Self::Cancel(from, to) => {
                 let Some(number) = world.app(from).number() else { return };
                 world.audit.excuse(|pair| pair.0 == from && to.is_none_or(|to| to == pair.1));
@@ -122,6 +127,9 @@ impl Fault {
             Self::Failover(host) => move_address(world, host, AddressChange::Arrived),
             Self::Freeze(host) => world.machines[host].frozen -= 1,
             Self::Distract(address) => distract(world, address, false),
+            Self::StopThread(address) => {
+                world.app(address).operator.iter_mut().for_each(|it| it.stops -= 1)
+            }
             Self::PowerCut(host) => {
                 world.net.borrow_mut().cuts.iter_mut().for_each(|from| from[host] -= 1);
                 Self::Wipe(host).end(world);

@@ -22,6 +22,8 @@ mod linux;
 mod neighbours;
 mod net;
 mod notices;
+mod operations;
+mod operator;
 mod request_reply;
 mod setup;
 mod timing;

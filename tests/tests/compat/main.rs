@@ -6,6 +6,7 @@ mod fabric;
 mod flow;
 mod names;
 mod new_clients;
+mod operations;
 mod packages;
 mod peers;
 mod state;
