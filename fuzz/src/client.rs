@@ -8,7 +8,7 @@ use std::os::fd::OwnedFd;
 use rds_ipc::{Blocking, Endpoint, Received};
 use rdsd::engine::{Credentials, Engine, SocketNumber};
 
-use crate::operations::Operator;
+use crate::operator::Operator;
 
 pub struct Application {
     pub number: SocketNumber,

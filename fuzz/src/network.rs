@@ -15,7 +15,7 @@ use rds_proto::{ConnKey, DropReason, Failure, Time, TransportKind};
 
 use crate::grants::Grants;
 use crate::observer::Observer;
-use crate::operations::Frames;
+use crate::operation_frames::Frames;
 
 #[derive(Default)]
 pub struct Link {

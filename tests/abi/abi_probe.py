@@ -6,7 +6,7 @@
     abi_probe.py 'poll_*' ...     run only the matching cases
 
 kernel.txt is the recording of Linux 6.12 with rds_tcp loaded. expected.txt is what rdsd must
-give: the same, but for five cases where Linux is needlessly strict or unbounded. Run as root.
+give: the same, but for six cases where Linux is needlessly strict or unbounded. Run as root.
 RDS is reached through libc alone, so LD_PRELOAD can stand in for the kernel.
 Messages go to loopback addresses only. Each case has a process of its own.
 """

@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Like abi_probe.py, for malformed arguments, rare options and the order of errors.
 
-edge_linux.txt is the recording of Linux 6.12 with rds_tcp loaded, and rdsd must give the same.
+edge_linux.txt is the recording of Linux 6.12 with rds_tcp loaded, and rdsd must give the same,
+but for the lines of edge_rdsd.txt: it has RDMA operations over TCP too.
 Run it as root in a network namespace or a guest that has nothing but loopback.
 """
 

@@ -15,6 +15,7 @@ import select
 import signal
 import socket
 import struct
+import subprocess
 import sys
 import time
 
@@ -192,6 +193,8 @@ def a_forked_child_has_its_own_regions() -> None:
         os._exit(0)
     assert os.waitpid(child, 0)[1] == 0
     assert page.bytes[:64] == b"l" * 64
+    # This child is made by `vfork`, and closes every descriptor in its parent's memory.
+    subprocess.run(["true"], check=True)
     assert client.do(owner, add_one(parents, local, 64)) == "SUCCESS"
 
 

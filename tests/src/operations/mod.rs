@@ -3,6 +3,7 @@
 mod campaign;
 
 use std::net::IpAddr;
+use std::path::PathBuf;
 
 pub use campaign::{Campaign, Totals};
 
@@ -14,21 +15,22 @@ pub const PROBE_CASES: usize = 30;
 /// The port of its server.
 pub const PROBE_PORT: u16 = 4700;
 
+/// The probe's script.
+pub fn probe_path() -> PathBuf {
+    source("tests/abi/rdma_probe.py")
+}
+
 /// The words after `python3` that make the probe own the memory.
 pub fn serve_arguments(host: IpAddr) -> String {
-    format!("-B {} serve {host}", source("tests/abi/rdma_probe.py").display())
+    format!("-B {} serve {host}", probe_path().display())
 }
 
 /// Those that make it run its cases but for some patterns, and then stop the server.
 pub fn run_arguments(host: IpAddr, owner: IpAddr, skipped: &[&str]) -> String {
-    let [probe, expected] =
-        ["rdma_probe.py", "rdma_expected.txt"].map(|name| source("tests/abi").join(name));
+    let (probe, expected) = (probe_path(), source("tests/abi/rdma_expected.txt"));
+    let (probe, expected) = (probe.display(), expected.display());
     let skips: String = skipped.iter().map(|pattern| format!(" --skip={pattern}")).collect();
-    format!(
-        "-B {} run {host} {owner} --check {} --stop{skips}",
-        probe.display(),
-        expected.display()
-    )
+    format!("-B {probe} run {host} {owner} --check {expected} --stop{skips}")
 }
 
 /// Starts the probe under the preload library.

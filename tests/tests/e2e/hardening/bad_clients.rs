@@ -104,7 +104,11 @@ fn a_client_that_breaks_its_queues_is_cut_off_and_told() {
         (&[(HEAD, 1 << 31)], "the head is out of range"),
         (&[(RING, 5000), (HEAD, 64)], "a record's length is out of range"),
         (&[(RING, 1), (HEAD, 8)], "a message's size is out of range"),
-        (&[(RING, 0x7fff_0009_0000_0004), (HEAD, 8)], "a message's destination is out of range"),
+        // An operation with a token, and no descriptor.
+        (
+            &[(RING, 0x5000_0009_0000_001c), (RING + 16, 2), (HEAD, 32)],
+            "an operation makes no sense",
+        ),
         // It announces a deadline, and ends.
         (&[(RING, 0x8000_0009_0000_0004), (HEAD, 8)], "a message's size is out of range"),
         // The same with a token.

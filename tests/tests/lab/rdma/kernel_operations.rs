@@ -9,7 +9,7 @@ use rds_tests::probe::PYTHON;
 
 use super::node::Node;
 
-/// Linux's five atomics stall on this device, and its `RDS_GET_MR` fails.
+/// Linux's regions allow none of the five atomics, and its `RDS_GET_MR` fails.
 pub fn on_the_kernels_memory(node: &Node, kernel: &Remote, theirs: IpAddr) {
     let server = kernel.spawn(&format!("{PYTHON} {}", serve_arguments(theirs)));
     let (ours, port) = (node.address(), operations::PROBE_PORT);
@@ -19,6 +19,11 @@ pub fn on_the_kernels_memory(node: &Node, kernel: &Remote, theirs: IpAddr) {
 sockets = socket.socket(socket.AF_RDS, socket.SOCK_SEQPACKET).getsockopt(276, 10006, 1024)
 sys.exit(struct.pack(\"!H\", {port}) not in sockets)'; do sleep .1; done"
     ));
+    let only =
+        format!("-B {} run {ours} {theirs} --only atomic_fadd", operations::probe_path().display());
+    let refused = operations::start_probe(node, &only).wait().success();
+    assert_eq!(refused, "atomic_fadd: status=REMOTE_ERROR\n");
+
     let arguments = run_arguments(ours, theirs, &["atomic_*", "get_mr_*"]);
     let run = operations::start_probe(node, &arguments).wait_within(5 * TIMEOUT);
     operations::assert_passed(run, PROBE_CASES - 5 - 2);

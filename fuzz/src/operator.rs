@@ -13,11 +13,10 @@ use rds_ipc::rdma::{Action, Atomic, Attachments, Buffer, Cookie, Memory, Operati
 use rds_ipc::rdma::{Report, Results, Service, Sink, Status};
 use rds_ipc::shm::signal;
 use rds_ipc::{Blocking, Endpoint};
-use rdsd::engine::Engine;
+use rdsd::engine::{Engine, SocketNumber};
 use rustix::io::Errno;
 use rustix::net::{self, SendFlags};
 
-use crate::client::Application;
 use crate::observer::payload;
 
 /// Jobs in one go.
@@ -46,14 +45,14 @@ pub struct Operator {
 }
 
 impl Operator {
-    pub fn open(engine: &mut Engine, application: &Application) -> Option<Self> {
-        let opened = engine.open_service(application.number, 0).ok()?;
+    pub fn open(engine: &mut Engine, socket: SocketNumber, endpoint: &Endpoint) -> Option<Self> {
+        let opened = engine.open_service(socket, 0).ok()?;
         let mut own = Endpoint::from_new_files(&opened.files, None).expect("the files are new");
         own.set_futex_wait(|_, _, _| Err(Errno::TIMEDOUT));
         let [file, descriptor] =
             [&opened.files[0], &opened.descriptor].map(|fd| fd.try_clone().expect("it is open"));
         let service = Service::new(own, opened.descriptor, opened.files).expect("they are open");
-        let service = application.endpoint.add_service(Arc::new(service)).clone();
+        let service = endpoint.add_service(Arc::new(service)).clone();
         Some(Self { regions: Vec::new(), file: file.into(), descriptor, service })
     }
 
