@@ -18,6 +18,7 @@ import struct
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 from rdma_probe import (
     ARGS,
@@ -196,6 +197,37 @@ def a_forked_child_has_its_own_regions() -> None:
     # This child is made by `vfork`, and closes every descriptor in its parent's memory.
     subprocess.run(["true"], check=True)
     assert client.do(owner, add_one(parents, local, 64)) == "SUCCESS"
+
+
+def a_read_whose_process_exits_holds_no_child_up() -> None:
+    """The answer comes for a thread that is gone, while a child of its process has the socket."""
+    client, owner, page = End(), End(), Page()
+    cookie, owners = owner.register(page), os.getpid()
+    if not (reader := os.fork()):
+        assert client.do(owner, client.transfer(READ, cookie, page)) == "SUCCESS"
+        if not os.fork():
+            signal.alarm(120)
+            while client.sock.recv(8) != b"after":
+                pass
+            client.sock.sendto(b"seen", owner.name)
+            os._exit(0)
+        # The owner is stopped, so that the second read is answered only after this exit.
+        os.kill(owners, signal.SIGSTOP)
+        tasks = list(Path(f"/proc/{owners}/task").glob("*/status"))
+        while any("stopped" not in task.read_text() for task in tasks):
+            time.sleep(0.001)
+        assert client.send(owner, client.transfer(READ, cookie, page)) == "ok"
+        exiting = os.getpid()
+        if not os.fork():
+            while os.getppid() == exiting:
+                time.sleep(0.001)
+            os.kill(owners, signal.SIGCONT)
+        os._exit(0)
+    assert os.waitpid(reader, 0)[1] == 0
+    # This follows the other read through the thread, and so the message follows that one's answer.
+    assert owner.do(owner, owner.transfer(READ, cookie, page)) == "SUCCESS"
+    owner.sock.sendto(b"after", client.name)
+    assert owner.sock.recv(8) == b"seen"
 
 
 def statuses_come_before_earlier_messages() -> None:

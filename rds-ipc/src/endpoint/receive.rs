@@ -75,6 +75,9 @@ struct Found<T> {
     head: Head,
 }
 
+/// A record's prefix and payload, and the position after it.
+type Parts<'a> = (&'a Incoming, &'a [u8], u32);
+
 impl Endpoint {
     /// Shows the next item to `take`, once, and consumes it unless `peek` is set.
     /// Other receivers on the socket wait while `take` runs.
@@ -180,14 +183,9 @@ impl Endpoint {
         }
     }
 
-    /// The prefix and the payload of the record at a position, and the position after it. The caller
-    /// uses them only until it stores a cursor beyond the record.
+    /// The record at a position. The caller uses it only until it stores a cursor beyond it.
     #[inline(always)]
-    pub(super) fn record_at(
-        &self,
-        head: Head,
-        at: u32,
-    ) -> Result<Option<(&Incoming, &[u8], u32)>, RecvError> {
+    pub(super) fn record_at(&self, head: Head, at: u32) -> Result<Option<Parts<'_>>, RecvError> {
         let Some(record) = self.daemon.peek(head, at).map_err(|_| RecvError::CutOff)? else {
             return Ok(None);
         };

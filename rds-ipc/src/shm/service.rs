@@ -16,12 +16,14 @@
 use std::mem::offset_of;
 use std::ops::Range;
 
-use rds_proto::operation::{Descriptor, MAX_TRANSFER};
+use rds_proto::operation::{Descriptor, MAX_TRANSFER, Status};
 use zerocopy::native_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::atomic::AtomicU64;
 use super::atomic::Ordering::{Acquire, Release};
+use super::layout::Destination;
+use super::record::Incoming;
 use super::{ClientPage, Mapping};
 
 /// The unit of a region's addresses, whatever the size of the host's pages.
@@ -76,6 +78,7 @@ pub struct Job {
     pub report: u8,
     /// Nonzero if the first of those records is the job's own: a message, or a status.
     pub has_record: u8,
+    padding: [u8; 62],
 }
 
 /// How a job ended.
@@ -84,8 +87,23 @@ pub struct Job {
 pub struct Verdict {
     /// The job's serial number.
     pub serial: U64,
-    /// A [`Status`](rds_proto::operation::Status).
+    /// A [`Status`].
     pub status: u8,
+    padding: [u8; 51],
+}
+
+// With a record's length, each prefix is whole cache lines. The kernel copies with `rep movsb`, which
+// some processors make four times slower if its target is a few bytes further into a page than its
+// source.
+const _: () = assert!(
+    (size_of::<u32>() + size_of::<Incoming>() + size_of::<Job>()).is_multiple_of(64)
+        && size_of::<u32>() + size_of::<Verdict>() == 64
+);
+
+impl Verdict {
+    pub(crate) fn new(serial: u64, status: Status) -> Self {
+        Self { serial: serial.into(), status: status as u8, padding: [0; _] }
+    }
 }
 
 /// What the daemon may know of a region. Its address stays in the process.
@@ -123,7 +141,8 @@ pub struct RegionTable<'a>(pub &'a Mapping<ClientPage>);
 
 impl<'a> RegionTable<'a> {
     const ENTRIES: usize = 2 * MAX_REGIONS;
-    const START: usize = offset_of!(ClientPage, destinations);
+    /// The first destination is left out, as writing a verdict stores to its total.
+    const START: usize = offset_of!(ClientPage, destinations) + size_of::<Destination>();
     /// The bytes of the file that it takes.
     pub const RANGE: Range<usize> = Self::START..Self::START + Self::ENTRIES * size_of::<u64>();
 

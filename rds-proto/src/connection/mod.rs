@@ -275,6 +275,7 @@ pub struct Connection {
     features: PeerFeatures,
     /// A probe from a kernel has shown whether it numbers its paths.
     numbering_known: bool,
+    peer_has_new_state: bool,
     /// See [`Connection::take_path_news`].
     path_news: bool,
     /// See [`Connection::holds_input`].
@@ -336,6 +337,7 @@ impl Connection {
             durable,
             features: PeerFeatures::default(),
             numbering_known: false,
+            peer_has_new_state: false,
             path_news: false,
             holds_input: false,
             links: Vec::new(),

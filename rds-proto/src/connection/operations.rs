@@ -20,6 +20,12 @@ impl Connection {
             && self.session.is_some()
     }
 
+    /// Whether the peer's last greeting had a new generation. It then cannot tell a request that is
+    /// sent again from one that it has not carried out.
+    pub fn peer_has_new_state(&self) -> bool {
+        self.peer_has_new_state
+    }
+
     /// Whether a frame from the peer is a request or an answer.
     #[inline]
     pub fn is_operation(&self, header: &Header) -> bool {

@@ -276,6 +276,7 @@ impl Connection {
         }
         self.durable.synchronised = true;
         let known_generation = identity.generation == self.durable.peer_generation;
+        self.peer_has_new_state = !known_generation && self.durable.peer_generation != 0;
         let expected = if known_generation { self.durable.next_rx } else { 0 };
         let Some(index) = self.index(id) else { return Verdict::Abandon };
         if self.links[index].greeted == Some(Form::Hidden) && !self.offer.reads_hidden {

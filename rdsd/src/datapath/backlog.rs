@@ -86,10 +86,11 @@ pub(crate) fn pin_if_congested(
 pub(crate) fn recall_pins(tables: &mut Tables, txn: &mut Txn, id: ConnId) {
     let Tables { sockets, peers, .. } = tables;
     for port in peers[id].backlogs().ports().collect::<Vec<_>>() {
-        let lacks_advance = |segment: Segment<'_>| {
-            segment.origin().is_some() && segment.terms().advance == Advance::None
-        };
-        if !peers[id].backlog(port).any(|(_, segment)| lacks_advance(segment)) {
+        // An operation has an advance from the start, and so shows nothing.
+        let is_message = |it: &Segment<'_>| it.origin().is_some() && !it.terms().operation;
+        let messages = peers[id].backlog(port).map(|(_, segment)| segment).filter(is_message);
+        let advanced = messages.map(|segment| segment.terms().advance != Advance::None);
+        if advanced.reduce(|all, next| all && next) == Some(true) {
             sockets.maps.pin(peers[id].key().remote, port);
             peers.edit(id, txn).backlogs.pin(port);
         }

@@ -39,8 +39,9 @@ fn end_at(
     }
 }
 
-/// Discards the operations that the peer of a connection that is up cannot take. To a kernel, those
-/// that may have left on an earlier link are not repeated: its keys do not outlast a link.
+/// Discards the operations that the peer of a connection that is up cannot take. Those that may have
+/// left on an earlier link are not repeated to a kernel, whose keys do not outlast a link, nor to an
+/// rdsd that has lost its sequence numbers, and might carry them out twice.
 pub(super) fn vet(
     tables: &mut Tables,
     txn: &mut Txn,
@@ -50,16 +51,21 @@ pub(super) fn vet(
 ) {
     tables.peers[id].unvetted = false;
     let protocol = tables.peers[id].protocol();
-    let to_kernel = protocol.reaches_kernel_memory();
-    if protocol.state() != State::Up || protocol.has_operations() || to_kernel && !is_new_link {
-        return;
-    }
+    let (to_kernel, to_rdsd) = (protocol.reaches_kernel_memory(), protocol.has_operations());
+    let why = match (to_kernel, to_rdsd) {
+        _ if protocol.state() != State::Up => return,
+        (true, _) if is_new_link => "the link to the kernel dropped before they had finished",
+        (_, true) if is_new_link && protocol.peer_has_new_state() => "the peer has lost its state",
+        (false, false) => "the peer is an older rdsd, or a kernel over TCP",
+        _ => return,
+    };
     commit(tables, txn, cx);
     let status_for = |segment: &Segment<'_>| {
         let (origin, terms) =
             (segment.origin()?, Some(segment.terms()).filter(|terms| terms.operation)?);
-        match to_kernel && origin.socket != 0 {
+        match (to_kernel || to_rdsd) && origin.socket != 0 {
             true => (terms.stamped && !segment.is_performed()).then_some(Status::Dropped),
+            false if to_rdsd => None,
             false => Some(if terms.stamped { Status::Dropped } else { Status::RemoteError }),
         }
     };
@@ -71,10 +77,6 @@ pub(super) fn vet(
         && let Some(suppressed) = tables.peers[id].throttle.admit(cx.now)
     {
         let (ConnKey { local, remote, .. }, operations) = (tables.peers[id].key(), found.len());
-        let why = match to_kernel {
-            true => "the link to the kernel dropped before they had finished",
-            false => "the peer is an older rdsd, or a kernel over TCP",
-        };
         tracing::warn!(%local, %remote, operations, suppressed, "discarded RDMA operations: {why}");
     }
     for &(place, status) in &found {

@@ -1,6 +1,7 @@
 //! What the tests of sockets and tools share.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::{fs, io};
 
 use rds_client::control::Report;
@@ -59,9 +60,21 @@ pub fn expect_nothing(socket: &RdsSocket) {
     assert_eq!(got, Err(io::ErrorKind::WouldBlock));
 }
 
+pub fn state_folder(daemon: &Daemon) -> PathBuf {
+    rds_client::ipc::path::state_folder(&daemon.socket())
+}
+
+/// The state files with this extension, oldest first.
+pub fn state_files(daemon: &Daemon, extension: &str) -> Vec<PathBuf> {
+    let all = fs::read_dir(state_folder(daemon)).unwrap().map(|entry| entry.unwrap().path());
+    let mut files: Vec<_> = all.filter(|f| f.extension().is_some_and(|e| e == extension)).collect();
+    files.sort_by_key(|file| (file.as_os_str().len(), file.clone()));
+    files
+}
+
 /// Removes the state folder of a daemon that is not running.
 pub fn wipe(daemon: &Daemon) {
-    fs::remove_dir_all(rds_client::ipc::path::state_folder(&daemon.socket())).unwrap();
+    fs::remove_dir_all(state_folder(daemon)).unwrap();
 }
 
 #[track_caller]

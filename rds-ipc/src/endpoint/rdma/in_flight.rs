@@ -86,13 +86,13 @@ impl InFlight {
         Some((entry.destination, entry.reading))
     }
 
-    /// Gives up on all of them.
-    pub(super) fn abandon(&mut self) {
+    /// Gives up on all of them, and returns the sinks that must be told.
+    pub(super) fn abandon(&mut self) -> Vec<Arc<dyn Sink>> {
         self.is_over = true;
-        for entry in self.places.iter_mut().filter_map(Option::take) {
-            if let Destination::Sink(sink) = entry.destination {
-                sink.finish(Err(Status::Cancelled));
-            }
-        }
+        let sink = |entry: Entry| match entry.destination {
+            Destination::Sink(sink) => Some(sink),
+            Destination::Spans(_) => None,
+        };
+        self.places.iter_mut().filter_map(Option::take).filter_map(sink).collect()
     }
 }

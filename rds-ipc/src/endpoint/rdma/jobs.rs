@@ -150,7 +150,7 @@ impl Service {
 
     /// Ends an operation of this process's, and returns how.
     fn finish(&self, id: OperationId, status: Status, data: &[u8]) -> Status {
-        let _copying = lock(&self.regions);
+        let copying = lock(&self.regions);
         let Some((destination, len)) = lock(&self.in_flight).remove(id) else {
             return Status::Cancelled;
         };
@@ -164,7 +164,11 @@ impl Service {
                 return status_of(scatter(&self.shared(data), &spans), Status::OtherError);
             }
             (Destination::Spans(_), _) => {}
-            (Destination::Sink(sink), _) => sink.finish(outcome),
+            (Destination::Sink(sink), _) => {
+                // It may wake a task that frees a region at once.
+                drop(copying);
+                sink.finish(outcome);
+            }
         }
         outcome.err().unwrap_or(Status::Success)
     }
@@ -203,7 +207,7 @@ impl Service {
         const VERDICT: usize = size_of::<Verdict>();
         self.endpoint.push(Charges::default(), &[VERDICT + len], |_, mut body| {
             let status = fill(&mut body[VERDICT..]);
-            put(&mut body, Verdict { serial: serial.into(), status: status as u8 }.as_bytes());
+            put(&mut body, Verdict::new(serial, status).as_bytes());
             VERDICT + if status == Status::Success { len } else { 0 }
         })
     }

@@ -39,6 +39,10 @@ impl Regions {
         self.by_key.len() >= MAX_REGIONS
     }
 
+    pub(super) fn has_bounced(&self) -> bool {
+        self.by_key.values().any(|region| region.shadow.is_some())
+    }
+
     pub(super) fn get_mut(&mut self, key: u32) -> Option<&mut Region> {
         self.by_key.get_mut(&key)
     }

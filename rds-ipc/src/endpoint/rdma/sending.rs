@@ -195,7 +195,13 @@ impl Endpoint {
     #[cold]
     pub(in crate::endpoint) fn refresh_bounce_regions(&self, fd: BorrowedFd<'_>) -> bool {
         let Some(service) = self.running_service() else { return true };
-        let done = lock(&service.regions).refresh(|key, patch| {
+        let mut regions = lock(&service.regions);
+        if !regions.has_bounced() {
+            // A registration sets it again, after it has had the lock.
+            self.services.has_bounce_regions.store(false, SeqCst);
+            return true;
+        }
+        let done = regions.refresh(|key, patch| {
             let prefix = self.prefix((0, 0), None, Some(Extension::Refresh(key)));
             let size = prefix.bytes().len() + patch.len();
             self.push(Charges::default(), &[size], |_, mut body| {
@@ -203,6 +209,7 @@ impl Endpoint {
                 size
             })
         });
+        drop(regions);
         self.notify(fd);
         done
     }

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use rds_proto::operation::Cookie;
+use rds_proto::operation::{Cookie, Status};
 use rustix::process::{Pid, getpid};
 
 use super::error::RdmaError;
@@ -97,22 +97,13 @@ impl Service {
         }
     }
 
-    /// False after its end, and in a forked child, which has no thread. There it lets go of the
-    /// descriptors, so that the daemon sees the parent exit.
+    /// False after its end, and in a forked child, which has no thread.
     pub(super) fn is_usable(&self) -> bool {
-        let is_ours = self.process == getpid();
-        if !is_ours {
-            self.descriptors().for_each(Kept::close);
-        }
-        is_ours && !self.has_ended.load(SeqCst)
-    }
-
-    fn descriptors(&self) -> impl Iterator<Item = &Kept> {
-        [&self.descriptor, &self.client_file, &self.daemon_file].into_iter()
+        self.process == getpid() && !self.has_ended.load(SeqCst)
     }
 
     pub(super) fn has_descriptors(&self) -> bool {
-        self.descriptors().all(|kept| kept.get().is_some())
+        [&self.descriptor, &self.client_file, &self.daemon_file].iter().all(|it| it.get().is_some())
     }
 
     /// Frees every region and gives up every operation. No memory of the program's is touched once
@@ -123,8 +114,10 @@ impl Service {
         }
         let mut regions = lock(&self.regions);
         regions.clear(self.table());
-        lock(&self.in_flight).abandon();
+        let sinks = lock(&self.in_flight).abandon();
         self.has_ended.store(true, SeqCst);
+        drop(regions);
+        sinks.iter().for_each(|sink| sink.finish(Err(Status::Cancelled)));
         self.endpoint.daemon.receive_progress().wake();
         self.endpoint.daemon.send_progress().wake();
         self.descriptor.get().inspect(|&fd| self.endpoint.announce_close(fd));

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::SystemTime;
 
 use rds_ipc::shm::record::Incoming;
-use rds_ipc::shm::service::Job;
+use rds_ipc::shm::service::{Job, MAX_OPERATIONS};
 use rds_proto::operation::Descriptor;
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -34,14 +34,9 @@ pub(super) struct Order<'a> {
 
 impl<'a> Order<'a> {
     pub(super) fn new(kind: u16, from: SocketAddr, descriptor: Descriptor, data: &'a [u8]) -> Self {
-        Self {
-            kind,
-            from,
-            job: Job { descriptor, ..Job::new_zeroed() },
-            data,
-            holds: None,
-            record: None,
-        }
+        let mut job = Job::new_zeroed();
+        job.descriptor = descriptor;
+        Self { kind, from, job, data, holds: None, record: None }
     }
 }
 
@@ -54,10 +49,13 @@ pub(super) fn queue(
     Order { kind, from, mut job, data, holds, record }: Order<'_>,
 ) -> bool {
     let (tail, end) = (sockets.target_of(service).tail, sockets[service].receive.mark());
-    // An answer without data frees a place among the operations in flight, which are few.
-    let is_full =
-        end.head.queued(tail) > MAX_BYTES || sockets.service(service).jobs.len() >= MAX_JOBS;
-    if is_full && (kind != Incoming::ANSWER || !data.is_empty()) {
+    let count = sockets.service(service).jobs.len();
+    let is_full = match (kind, data) {
+        // It frees a place among the operations in flight, so there is room for one for each.
+        (Incoming::ANSWER, []) => count >= MAX_JOBS + MAX_OPERATIONS,
+        _ => count >= MAX_JOBS || end.head.queued(tail) > MAX_BYTES,
+    };
+    if is_full {
         return false;
     }
     let len = size_of::<Job>() + data.len();

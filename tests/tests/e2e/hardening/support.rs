@@ -6,20 +6,19 @@ use std::net::SocketAddr;
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::PathBuf;
 use std::time::Duration;
 use std::{panic, thread};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use rds_client::control::{Channel, Report, Request};
 use rds_client::ipc::shm::LAYOUT;
-use rds_client::ipc::{Blocking, Endpoint, path};
+use rds_client::ipc::{Blocking, Endpoint};
 use rds_client::{RdsSocket, SendError};
 use rds_tests::audit::{Stream, figure};
 use rds_tests::{Daemon, DaemonBuilder, Signal, TIMEOUT, address_pair, skip, wait_until};
 use rustix::thread::{Gid, Uid, set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
-pub use crate::support::freeze;
+pub use crate::support::{freeze, state_files, state_folder};
 
 pub const MIB: usize = 1 << 20;
 
@@ -46,18 +45,6 @@ pub fn wait_for_count(daemon: &Daemon, name: &str, count: u64) {
 #[track_caller]
 pub fn wait_for_log(daemon: &Daemon, text: &str) {
     wait_until(&format!("{text:?} in the log"), || daemon.log().contains(text));
-}
-
-pub fn state_folder(daemon: &Daemon) -> PathBuf {
-    path::state_folder(&daemon.socket())
-}
-
-/// The state files with this extension, oldest first.
-pub fn state_files(daemon: &Daemon, extension: &str) -> Vec<PathBuf> {
-    let all = fs::read_dir(state_folder(daemon)).unwrap().map(|entry| entry.unwrap().path());
-    let mut files: Vec<_> = all.filter(|f| f.extension().is_some_and(|e| e == extension)).collect();
-    files.sort_by_key(|file| (file.as_os_str().len(), file.clone()));
-    files
 }
 
 pub fn try_bind(daemon: &Daemon) -> io::Result<RdsSocket> {

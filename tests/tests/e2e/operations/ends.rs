@@ -1,5 +1,6 @@
 //! How an operation ends when no answer can come.
 
+use std::fs;
 use std::time::Duration;
 
 use rds_client::rdma::{Atomic, Cookie, Remote, Status};
@@ -7,7 +8,7 @@ use rds_tests::probe::PYTHON;
 use rds_tests::{Daemon, Process, Signal, source, wait_for, wait_until};
 
 use super::{outcome, rdma_of, remote};
-use crate::support::{address_of, receive, report, wipe};
+use crate::support::{address_of, receive, report, state_files, wipe};
 
 const PORT: u16 = 4000;
 
@@ -24,9 +25,8 @@ fn stop(process: &mut Process) {
     process.signal(Signal::SIGSTOP);
     let threads = format!("/proc/{}/task", process.id());
     wait_until("every thread to stop", || {
-        let mut statuses = std::fs::read_dir(&threads).unwrap().map(|task| task.unwrap().path());
-        statuses
-            .all(|task| std::fs::read_to_string(task.join("status")).unwrap().contains("stopped"))
+        let mut statuses = fs::read_dir(&threads).unwrap().map(|task| task.unwrap().path());
+        statuses.all(|task| fs::read_to_string(task.join("status")).unwrap().contains("stopped"))
     });
 }
 
@@ -118,11 +118,7 @@ fn closing_the_socket_ends_its_operations_and_its_regions() {
     assert_eq!(outcome(a.bind(0).rdma_write(at, b"x")), Err(Status::RemoteError));
     assert_eq!(region.into_vec(), [3; 8]);
     for daemon in [&a, &b] {
-        let folder = rds_client::ipc::path::state_folder(&daemon.socket());
-        wait_until("the sockets' files to go", || {
-            let mut files = std::fs::read_dir(&folder).unwrap().map(|file| file.unwrap().path());
-            files.all(|file| file.extension().is_none_or(|kind| kind != "tx"))
-        });
+        wait_until("the sockets' files to go", || state_files(daemon, "tx").is_empty());
     }
 }
 
@@ -137,4 +133,37 @@ fn an_answer_that_is_lost_with_the_peers_state_ends_as_dropped() {
     wipe(&b);
     b.launch();
     assert_eq!(outcome(write), Err(Status::Dropped));
+}
+
+/// Its sockets and regions are still there, so the addition could run a second time.
+#[test]
+fn a_request_is_not_repeated_to_a_peer_that_has_lost_its_sequence_numbers() {
+    let (a, mut b) = Daemon::pair();
+    let (client, owner) = (a.bind(0), b.bind(0));
+    let region = owner.register(vec![0; 8]).unwrap();
+    let add = || client.rdma_atomic(remote(&owner, &region), Atomic::fetch_add(1));
+    assert_eq!(outcome(add()), Ok(0));
+    b.freeze();
+    let in_doubt = add();
+    wait_until("the request to be written", || {
+        a.control().detailed_report(true).unwrap().queues.unwrap().retransmit.len() == 1
+    });
+    b.kill();
+    state_files(&b, "log").into_iter().for_each(|log| fs::remove_file(log).unwrap());
+    b.launch();
+    assert_eq!([outcome(in_doubt), outcome(add())], [Err(Status::Dropped), Ok(1)]);
+}
+
+#[test]
+fn waiting_writes_leave_no_port_congested_after_a_restart() {
+    let (mut a, mut b) = Daemon::pair();
+    let (client, owner) = (a.bind(0), b.bind(0));
+    let region = owner.register(vec![0; 100_000]).unwrap();
+    b.stop();
+    let write = client.rdma_write(remote(&owner, &region), &[1; 100_000]);
+    wait_until("the write to wait", || report(&a).counters["send_backlogged"] == 1);
+    a.restart();
+    a.bind(0).try_send_to(b"beside", address_of(&owner)).unwrap();
+    b.launch();
+    assert_eq!((outcome(write), receive(&owner)), (Ok(()), b"beside".to_vec()));
 }

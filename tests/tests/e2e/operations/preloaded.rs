@@ -44,6 +44,7 @@ edge_cases!(
     local_memory_that_goes_away_is_an_error_status,
     read_only_memory_can_only_be_written_from,
     a_forked_child_has_its_own_regions,
+    a_read_whose_process_exits_holds_no_child_up,
     statuses_come_before_earlier_messages,
     an_atomic_and_a_write_share_a_message,
     zero_copy_cookies_are_limited_and_wake_poll,
