@@ -191,7 +191,7 @@ impl Endpoint {
     /// Lets a daemon that is behind run, in case it waits for this core. It then finds the
     /// messages in the cache.
     #[cold]
-    fn yield_to_daemon(&self) {
+    pub(super) fn yield_to_daemon(&self) {
         let head = Head(self.client.send_head.load(Relaxed));
         let behind =
             u64::from(head.queued(self.daemon.send_tail().load(Relaxed) as u32)) >= YIELD_INTERVAL;

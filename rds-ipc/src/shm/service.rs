@@ -64,8 +64,6 @@ impl OperationId {
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 pub struct Job {
-    /// The request or the answer. For a patch, only the key counts.
-    pub descriptor: Descriptor,
     /// The number of the socket whose later records are held back until the job is done, or zero.
     pub holds: U64,
     /// That socket's head before those records.
@@ -79,6 +77,9 @@ pub struct Job {
     /// Nonzero if the first of those records is the job's own: a message, or a status.
     pub has_record: u8,
     padding: [u8; 62],
+    /// The request or the answer. For a patch, only the key counts. It is last, so that a frame's
+    /// payload can be read into its place.
+    pub descriptor: Descriptor,
 }
 
 /// How a job ended.

@@ -108,11 +108,17 @@ impl Connection {
     /// whether it would come again if the link were closed before that.
     #[inline]
     pub fn is_next_message(&self, link: LinkId, header: &Header) -> bool {
+        !header.has(flag::OPERATION) && self.is_next_delivery(link, header)
+    }
+
+    /// The same, for a message or an operation.
+    #[inline]
+    pub fn is_next_delivery(&self, link: LinkId, header: &Header) -> bool {
         let expected = self.index(link).and_then(|index| self.links[index].expected);
         self.durable.peer == Peer::Rdsd
             && self.primary() == Some(link)
             && expected.is_some_and(|expected| header.sequence.get() >= expected.max(1))
-            && !header.has(flag::MAP | flag::UNDELIVERED | flag::OPERATION)
+            && !header.has(flag::MAP | flag::UNDELIVERED)
             && header.has_no_extensions()
             && header.destination.get() > PROBE_PORT
             && header.source != PING_PORT

@@ -16,7 +16,7 @@ use rds_proto::operation::Status;
 
 use super::Context;
 use super::heuristics::placement;
-use super::operations::started;
+use super::operations::{Data, started};
 use crate::links::Links;
 use crate::sockets::{Sockets, Target, incoming};
 use crate::state::Txn;
@@ -88,7 +88,7 @@ fn end_of_request(
         Incoming::SEND_CANCELLED => Status::Cancelled,
         _ => Status::Dropped,
     };
-    started::end(sockets, links, txn, cx, found, (status, &[]));
+    started::end(sockets, links, txn, cx, found, (status, Data::NONE));
 }
 
 /// Beyond the point at which a socket must wait, there is room for all that it may have outstanding

@@ -4,9 +4,10 @@
 use rds_proto::ConnKey;
 use rds_proto::connection::Undelivered;
 use rds_proto::wire::{HEADER_LEN, Header, PING_PORT, flag};
+use zerocopy::IntoBytes;
 
 use super::deliver::{self, Arrival, Delivery};
-use super::operations::arrival;
+use super::operations::arrival::{self, Parts};
 use super::{Context, Tables, pause};
 use crate::links::Links;
 use crate::peers::ConnEdit;
@@ -117,12 +118,12 @@ fn take_operation(
     payload: &[u8],
 ) {
     if let Some(refusal) =
-        arrival::frame(sockets, links, txn, cx, (key.reversed(), id), header, payload)
+        arrival::frame(sockets, links, txn, cx, (key.reversed(), id), header, Parts::of(payload))
     {
         let ends = (
             (key.remote, header.destination.get()).into(),
             (key.local, header.source.get()).into(),
         );
-        arrival::answer(sockets, links, txn, cx, ends, &refusal, &[]);
+        arrival::answer(sockets, links, txn, cx, ends, Parts::of(refusal.as_bytes()));
     }
 }

@@ -5,8 +5,10 @@ use rds_proto::wire::{HEADER_LEN, Header};
 use rds_proto::{Failure, PathKey};
 
 use super::deliver::{self, Arrival, Delivery};
-use super::heuristics::placement;
-use super::{Context, Tables, backpressure, operations};
+use super::heuristics::placement::{self, PlacedOperation};
+use super::operations::Data;
+use super::operations::arrival::{self, Parts};
+use super::{Context, Tables, backpressure};
 use crate::links::Link;
 use crate::state::Txn;
 use crate::table::{ConnId, LinkKey};
@@ -81,6 +83,12 @@ fn read_once(
     let (count, more, stop) = match placing {
         Some(socket) => {
             let placed = placement::read(tables, txn, cx, socket)?;
+            if let Some(PlacedOperation { header, descriptor, message }) = &placed.operation {
+                let data = Data::Placed(descriptor.data_len());
+                let parts = Parts { descriptor: Some(*descriptor), data, message };
+                take_operation(tables, txn, cx, tables.links[key].conn, header, parts);
+                *tables.sockets.placement_mut(socket) = None;
+            }
             (placed.count, placed.more, None)
         }
         None => match links.fill_inbox(key)? {
@@ -218,6 +226,22 @@ fn take_map(tables: &mut Tables, cx: &Context, id: ConnId, map: &[u8]) {
     }
 }
 
+#[inline(never)]
+fn take_operation(
+    Tables { sockets, peers, links }: &mut Tables,
+    txn: &mut Txn,
+    cx: &mut Context,
+    id: ConnId,
+    header: &Header,
+    parts: Parts<'_>,
+) {
+    let (from, back) = ((peers[id].key(), id), (header.destination.get(), header.source.get()));
+    if let Some(refusal) = arrival::frame(sockets, links, txn, cx, from, header, parts) {
+        let appended = peers.edit(id, txn).append_result(&refusal, back, |_| true);
+        cx.counters.recv_drop_no_room += u64::from(!appended);
+    }
+}
+
 /// Delivers a message, a notice or an operation. `false` if it must wait for room.
 #[inline]
 fn take_message(
@@ -235,17 +259,11 @@ fn take_message(
         return true;
     }
     let ports = (header.source.get(), header.destination.get());
-    let delivery = if peers[id].protocol().is_operation(header) {
-        let from = (peers[id].key(), id);
-        if let Some(refusal) =
-            operations::arrival::frame(sockets, links, txn, cx, from, header, payload)
-        {
-            let appended =
-                peers.edit(id, txn).append_result(&refusal, (ports.1, ports.0), |_| true);
-            cx.counters.recv_drop_no_room += u64::from(!appended);
-        }
-        Delivery::Done
-    } else if header.has_no_extensions() {
+    if peers[id].protocol().is_operation(header) {
+        take_operation(tables, txn, cx, id, header, Parts::of(payload));
+        return true;
+    }
+    let delivery = if header.has_no_extensions() {
         deliver::message(sockets, links, txn, cx, arrival, ports, payload)
     } else {
         deliver::extended(sockets, links, txn, cx, arrival, header, payload)

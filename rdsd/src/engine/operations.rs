@@ -7,7 +7,7 @@ use rds_proto::operation::{Performed, Status};
 use rds_proto::transport::LinkId;
 
 use super::discard::{self, Filter};
-use crate::datapath::operations::started;
+use crate::datapath::operations::{Data, started};
 use crate::datapath::release::Why;
 use crate::datapath::{Context, Tables, commit, commit_if_full};
 use crate::peers::{Place, Queue};
@@ -27,7 +27,7 @@ fn end_at(
     txn: &mut Txn,
     cx: &mut Context,
     (id, place): (ConnId, Place),
-    outcome: (Status, &[u8]),
+    outcome: (Status, Data<'_>),
 ) {
     let Tables { sockets, peers, links } = tables;
     if let Some(segment) = peers[id].segment(place)
@@ -80,7 +80,7 @@ pub(super) fn vet(
         tracing::warn!(%local, %remote, operations, suppressed, "discarded RDMA operations: {why}");
     }
     for &(place, status) in &found {
-        end_at(tables, txn, cx, (id, place), (status, &[]));
+        end_at(tables, txn, cx, (id, place), (status, Data::NONE));
         commit_if_full(tables, txn, cx);
     }
     commit(tables, txn, cx);
@@ -112,7 +112,7 @@ pub(super) fn take_performed(
             |segment: &Segment<'_>| segment.first() == sequence && segment.terms().operation;
         let Some((at, _)) = found.filter(|(_, segment)| is_it(segment)) else { continue };
         let place = Place { queue: Queue::Log, at };
-        end_at(tables, txn, cx, (id, place), (status, &data));
+        end_at(tables, txn, cx, (id, place), (status, Data::Bytes(&data)));
         if status == Status::Success && request.has_message() {
             tables.peers.edit(id, txn).log.mark_performed(at);
         } else {
@@ -142,7 +142,7 @@ fn end_all(
             txn,
             cx,
             (service, operation),
-            (status, &[]),
+            (status, Data::NONE),
         );
         commit_if_full(tables, txn, cx);
     }

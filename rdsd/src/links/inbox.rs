@@ -3,7 +3,7 @@
 //! Reads go into large buffers that links take from a pool. A link keeps one only while it has
 //! much of a frame in it, so an idle link costs next to nothing.
 
-use rds_proto::wire::{HEADER_LEN, Header, MAX_RECEIVED_PAYLOAD};
+use rds_proto::wire::{DESCRIPTOR_LEN, HEADER_LEN, Header, MAX_RECEIVED_PAYLOAD, flag};
 
 /// What a read asks for, unless a longer frame has begun.
 const READ_SIZE: usize = 256 << 10;
@@ -85,11 +85,19 @@ impl Inbox {
         self.make_room(pool);
         let least = if self.expects_long { SMALL } else { READ_SIZE };
         // Stopping just past a long frame leaves only a header to move afterwards.
-        let limit = (self.end + self.missing().1 + HEADER_LEN).max(least);
+        let missing = if self.awaits_descriptor() { 0 } else { self.missing().1 };
+        let limit = (self.end + missing + HEADER_LEN).max(least);
         if limit > self.buffer.len() {
             self.buffer.resize(limit, 0);
         }
         &mut self.buffer[self.end..limit]
+    }
+
+    /// Whether the first frame is an operation, and has not shown where its data can be placed.
+    #[inline]
+    fn awaits_descriptor(&self) -> bool {
+        self.bytes().len() < HEADER_LEN + DESCRIPTOR_LEN
+            && Header::peek(self.bytes()).is_some_and(|header| header.has(flag::OPERATION))
     }
 
     /// Moves the bytes to the start of a buffer.
@@ -109,6 +117,7 @@ impl Inbox {
     /// Adds bytes that were read to somewhere else: up to the end of a frame and one more header.
     pub(crate) fn extend(&mut self, bytes: &[u8], pool: &mut Pool) {
         self.make_room(pool);
+        self.buffer.resize(self.buffer.len().max(self.end + bytes.len()), 0);
         self.buffer[self.end..][..bytes.len()].copy_from_slice(bytes);
         self.filled(bytes.len(), pool);
         self.return_buffer(pool);

@@ -75,7 +75,7 @@ fn through_faults(mut rng: Rng, may_fail: bool) -> Tally {
     let mut wiring = any_wiring(&mut rng);
     // There a registration waits for the daemon, which no simulated application can.
     wiring.kind = if wiring.kind == Ib { Iwarp } else { wiring.kind };
-    let longest = (2 * wiring.window).min(200 << 10);
+    let longest = (2 * wiring.window).min(300 << 10);
     let mut world = start(wiring, between(&mut rng, 1, longest / 8), !may_fail, &mut rng);
     for _ in 0..rng.u32(1..12) {
         let (from, host) = (initiators()[rng.usize(..MAX_INITIATORS)], rng.usize(..2));
@@ -110,7 +110,8 @@ fn through_faults(mut rng: Rng, may_fail: bool) -> Tally {
 
 #[test]
 fn drops_and_restarts_fail_no_operation() {
-    let expected = ["rdma_served", "rdma_refused", "send_backlogged", "killed in a commit"];
+    let expected =
+        ["rdma_served", "rdma_refused", "recv_landed", "send_backlogged", "killed in a commit"];
     explore(&expected, |rng| through_faults(rng, false));
 }
 

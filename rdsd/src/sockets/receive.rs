@@ -54,13 +54,15 @@ impl Target {
     }
 }
 
-/// A long message that is being read from a link straight into the ring, beyond its head.
+/// A long message or operation that is being read from a link straight into the ring, beyond its head.
 #[derive(Debug)]
 pub(crate) struct Placement {
     pub(crate) link: LinkKey,
     pub(crate) header: Header,
     /// For the prefix, the payload and the next header.
     pub(crate) space: Space<'static>,
+    /// Where in it the payload begins.
+    pub(crate) start: usize,
     /// Bytes of it that are in use.
     pub(crate) filled: usize,
 }

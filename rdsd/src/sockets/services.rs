@@ -1,7 +1,10 @@
 //! Finding service sockets, and the gates that their jobs have in other sockets.
 
+use std::net::SocketAddr;
+
 use rds_ipc::shm::Head;
 use rds_ipc::shm::service::{Listing, OperationId, RegionTable};
+use rds_proto::operation::Descriptor;
 
 use super::Sockets;
 use super::gates::{Gate, JobName, Mark, PLACEHOLDER};
@@ -69,6 +72,15 @@ impl Sockets {
         let mut candidates =
             socket.services.iter().copied().chain(self.services.iter().filter(is_neighbour));
         candidates.find_map(|id| Some((id, RegionTable(&self.rows[id].client).get(key)?)))
+    }
+
+    /// The service whose job a request or an answer for this address would be.
+    pub(crate) fn service_for(&self, to: SocketAddr, descriptor: &Descriptor) -> Option<SocketId> {
+        let socket = self.bound_to(to)?;
+        match descriptor.is_answer() {
+            true => self.service_of_operation(socket, OperationId(descriptor.id.get())),
+            false => self.owner_of(descriptor.key.get(), socket).map(|(service, _)| service),
+        }
     }
 
     /// Stages a gate at a socket's head, and returns where that is.

@@ -146,6 +146,7 @@ impl Service {
             }
             pushed
         });
+        self.endpoint.yield_to_daemon();
     }
 
     /// Ends an operation of this process's, and returns how.

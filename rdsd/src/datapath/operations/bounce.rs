@@ -8,7 +8,7 @@ use rds_ipc::shm::record::Incoming;
 use rds_ipc::shm::service::RegionTable;
 use rds_proto::operation::{Cookie, Descriptor, Kind};
 
-use super::jobs::{self, Order};
+use super::jobs::{self, Data, Order};
 use crate::links::Links;
 use crate::sockets::{Bounce, Sockets};
 use crate::state::Txn;
@@ -101,8 +101,12 @@ pub(crate) fn take_writes(
         return true;
     }
     let descriptor = Descriptor::request(Kind::Write, Cookie::new(key, 0), 0, 0);
-    let order =
-        Order::new(Incoming::PATCH, from, descriptor, changes.as_deref().unwrap_or_default());
+    let order = Order::new(
+        Incoming::PATCH,
+        from,
+        descriptor,
+        Data::Bytes(changes.as_deref().unwrap_or_default()),
+    );
     let queued = jobs::queue(sockets, links, txn, service, Order { holds: Some(socket), ..order });
     if let Some(bounce) = sockets.service_mut(service).bounces.get_mut(&key).filter(|_| queued) {
         bounce.shadow = now;

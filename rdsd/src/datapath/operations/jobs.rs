@@ -10,7 +10,7 @@ use zerocopy::{FromZeros, IntoBytes};
 
 use crate::datapath::heuristics::placement;
 use crate::links::Links;
-use crate::sockets::{Queued, Sockets, incoming};
+use crate::sockets::{INCOMING_PREFIX as PREFIX, Placement, Queued, Sockets, incoming};
 use crate::state::Txn;
 use crate::table::SocketId;
 
@@ -19,13 +19,36 @@ use crate::table::SocketId;
 const MAX_BYTES: u32 = 64 << 20;
 const MAX_JOBS: usize = 1 << 16;
 
+/// The bytes that a job brings.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Data<'a> {
+    Bytes(&'a [u8]),
+    /// So many, which are in the service's [`placement`] already.
+    Placed(usize),
+}
+
+impl Data<'_> {
+    pub(crate) const NONE: Self = Self::Bytes(&[]);
+
+    pub(super) fn len(self) -> usize {
+        match self {
+            Self::Bytes(bytes) => bytes.len(),
+            Self::Placed(len) => len,
+        }
+    }
+
+    pub(super) fn is_empty(self) -> bool {
+        self.len() == 0
+    }
+}
+
 /// A job to be made.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Order<'a> {
     pub(super) kind: u16,
     pub(super) from: SocketAddr,
     pub(super) job: Job,
-    pub(super) data: &'a [u8],
+    pub(super) data: Data<'a>,
     /// The socket whose later records must wait for it.
     pub(super) holds: Option<SocketId>,
     /// The first of those, which the verdict decides on.
@@ -33,7 +56,7 @@ pub(super) struct Order<'a> {
 }
 
 impl<'a> Order<'a> {
-    pub(super) fn new(kind: u16, from: SocketAddr, descriptor: Descriptor, data: &'a [u8]) -> Self {
+    pub(super) fn new(kind: u16, from: SocketAddr, descriptor: Descriptor, data: Data<'a>) -> Self {
         let mut job = Job::new_zeroed();
         job.descriptor = descriptor;
         Self { kind, from, job, data, holds: None, record: None }
@@ -48,11 +71,13 @@ pub(super) fn queue(
     service: SocketId,
     Order { kind, from, mut job, data, holds, record }: Order<'_>,
 ) -> bool {
+    let placed = matches!(data, Data::Placed(_)).then(|| sockets.placement_mut(service).take());
+    placement::evict(sockets, links, service);
     let (tail, end) = (sockets.target_of(service).tail, sockets[service].receive.mark());
     let count = sockets.service(service).jobs.len();
-    let is_full = match (kind, data) {
+    let is_full = match (kind, data.len()) {
         // It frees a place among the operations in flight, so there is room for one for each.
-        (Incoming::ANSWER, []) => count >= MAX_JOBS + MAX_OPERATIONS,
+        (Incoming::ANSWER, 0) => count >= MAX_JOBS + MAX_OPERATIONS,
         _ => count >= MAX_JOBS || end.head.queued(tail) > MAX_BYTES,
     };
     if is_full {
@@ -74,7 +99,19 @@ pub(super) fn queue(
     }
     let prefix = Incoming { time: serial.into(), ..incoming(kind, from, SystemTime::UNIX_EPOCH) };
     let socket = sockets.edit(service, txn);
-    if queued && socket.receive.push_parts(socket.page, tail, &prefix, [job.as_bytes(), data]) {
+    let push = || match (data, placed.flatten()) {
+        (Data::Bytes(data), _) => {
+            socket.receive.push_parts(socket.page, tail, &prefix, [job.as_bytes(), data])
+        }
+        (_, Some(Placement { mut space, .. })) => {
+            space.body()[..PREFIX].copy_from_slice(prefix.as_bytes());
+            space.body()[PREFIX..][..size_of::<Job>()].copy_from_slice(job.as_bytes());
+            socket.receive.publish(space.finish(PREFIX + len), len);
+            true
+        }
+        (_, None) => false,
+    };
+    if queued && push() {
         let next = socket.receive.head().position();
         sockets.service_mut(service).jobs.push_back(Queued { serial, kind, from, job, len, next });
         return true;

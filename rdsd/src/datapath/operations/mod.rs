@@ -14,3 +14,5 @@ pub(crate) mod bounce;
 mod jobs;
 pub(crate) mod started;
 pub(crate) mod verdicts;
+
+pub(crate) use jobs::Data;

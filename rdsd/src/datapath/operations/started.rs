@@ -7,7 +7,7 @@ use rds_ipc::shm::record::{Incoming, Report};
 use rds_ipc::shm::service::OperationId;
 use rds_proto::operation::{Descriptor, Kind, Status};
 
-use super::jobs::{self, Order};
+use super::jobs::{self, Data, Order};
 use crate::datapath::Context;
 use crate::datapath::heuristics::placement;
 use crate::links::Links;
@@ -75,7 +75,7 @@ pub(crate) fn end(
     txn: &mut Txn,
     cx: &mut Context,
     (service, started): (SocketId, Started),
-    (status, data): (Status, &[u8]),
+    (status, data): (Status, Data<'_>),
 ) {
     let Started { id, to, token, report, .. } = started;
     let socket = sockets.served_by(service);
@@ -86,10 +86,10 @@ pub(crate) fn end(
         order.record = report.of(status).map(|status| (status_prefix(to, token, status), &[][..]));
     }
     if !jobs::queue(sockets, links, txn, service, order) {
-        return match data {
+        return match data.len() {
             // The sweep tries again.
-            [] => await_answer(sockets, txn, (service, started)),
-            _ => end(sockets, links, txn, cx, (service, started), (Status::OtherError, &[])),
+            0 => await_answer(sockets, txn, (service, started)),
+            _ => end(sockets, links, txn, cx, (service, started), (Status::OtherError, Data::NONE)),
         };
     }
     sockets.edit_service(service, txn).in_flight.set(txn, id, None);
