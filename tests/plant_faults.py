@@ -89,6 +89,18 @@ FAULTS = [
         "sockets.wake_after_restart(&committed, id);",
         "",
     ),
+    Fault(
+        "a new daemon shows what an operation held back",
+        "engine/recovery.rs",
+        "tables.sockets.recover_gates();",
+        "",
+    ),
+    Fault(
+        "a thread may begin a request that was refused for it",
+        "datapath/operations/verdicts.rs",
+        "socket.page.revoked.store(socket.receive.mark().delivered, SeqCst);",
+        "",
+    ),
 ]
 
 
