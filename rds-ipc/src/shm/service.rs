@@ -94,7 +94,7 @@ pub struct Verdict {
 }
 
 // With a record's length, each prefix is whole cache lines. The kernel copies with `rep movsb`, which
-// some processors make four times slower if its target is a few bytes further into a page than its
+// some processors make much slower if its target is a few bytes further into a page than its
 // source.
 const _: () = assert!(
     (size_of::<u32>() + size_of::<Incoming>() + size_of::<Job>()).is_multiple_of(64)

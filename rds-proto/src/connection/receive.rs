@@ -104,16 +104,10 @@ impl Connection {
             && header.source != PING_PORT
     }
 
-    /// Whether [`Connection::handle_frame`] would have this delivered as a message for a socket, and
-    /// whether it would come again if the link were closed before that.
+    /// Whether [`Connection::handle_frame`] would have this delivered as a message or an operation
+    /// for a socket, and whether it would come again if the link were closed before that.
     #[inline]
     pub fn is_next_message(&self, link: LinkId, header: &Header) -> bool {
-        !header.has(flag::OPERATION) && self.is_next_delivery(link, header)
-    }
-
-    /// The same, for a message or an operation.
-    #[inline]
-    pub fn is_next_delivery(&self, link: LinkId, header: &Header) -> bool {
         let expected = self.index(link).and_then(|index| self.links[index].expected);
         self.durable.peer == Peer::Rdsd
             && self.primary() == Some(link)

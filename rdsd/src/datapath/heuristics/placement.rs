@@ -61,7 +61,7 @@ impl DirectPlacement {
         if missing < WORTHWHILE
             || !self.enabled
             || link.evicted == header.sequence.get()
-            || !protocol.is_next_delivery(link.id, &header)
+            || !protocol.is_next_message(link.id, &header)
         {
             return None;
         }
@@ -149,7 +149,7 @@ pub(crate) fn read(
     let is_operation = header.has(flag::OPERATION);
     let found = is_operation.then(|| service_for(sockets, to, &header, payload)).flatten();
     let descriptor = found.filter(|&(service, _)| service == id).map(|(_, descriptor)| descriptor);
-    if !protocol.is_next_delivery(link, &header) || is_operation && descriptor.is_none() {
+    if !protocol.is_next_message(link, &header) || is_operation && descriptor.is_none() {
         *sockets.placement_mut(id) = Some(placement);
         evict(sockets, links, id);
         return Ok(Placed { count, more: true, operation: None });
