@@ -232,11 +232,8 @@ impl Daemon {
     /// Sends it SIGSTOP, and waits until that has taken effect.
     #[track_caller]
     pub fn freeze(&mut self) {
-        self.signal(Signal::SIGSTOP);
-        let status = format!("/proc/{}/status", self.id());
-        wait_until("the daemon to stop", || {
-            fs::read_to_string(&status).unwrap().contains("stopped")
-        });
+        assert!(self.is_running(), "the daemon is not running");
+        self.process.as_mut().unwrap().freeze();
     }
 
     /// Whether it was started and has not exited.

@@ -1,6 +1,6 @@
 //! Child processes that cannot outlive their test.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::Duration;
@@ -63,6 +63,19 @@ impl Process {
         if self.is_running() {
             kill(Pid::from_raw(self.id() as i32), signal).unwrap();
         }
+    }
+
+    /// Sends it SIGSTOP, and waits until every thread has stopped.
+    #[track_caller]
+    pub fn freeze(&mut self) {
+        self.signal(Signal::SIGSTOP);
+        let threads = format!("/proc/{}/task", self.id());
+        wait_until(&format!("{} to stop", self.name), || {
+            fs::read_dir(&threads).unwrap().all(|thread| {
+                let status = fs::read_to_string(thread.unwrap().path().join("status"));
+                status.is_ok_and(|status| status.contains("stopped"))
+            })
+        });
     }
 
     /// Its standard output so far.

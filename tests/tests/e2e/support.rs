@@ -6,7 +6,7 @@ use std::{fs, io};
 
 use rds_client::control::Report;
 use rds_client::{Arrival, MAX_MESSAGE, Notice, RdsSocket, SendError};
-use rds_tests::{Daemon, wait_for};
+use rds_tests::{Daemon, Netns, wait_for};
 
 /// Both sides of the sizes at which a record, page, write or ring changes.
 pub const SIZES: [usize; 16] = [
@@ -116,4 +116,28 @@ pub fn drain(socket: &RdsSocket, count: u64) {
 /// Sends SIGSTOP, and waits until it has taken effect.
 pub fn freeze(daemon: &mut Daemon) {
     daemon.freeze();
+}
+
+/// The faults that [`inflict`] knows, in the order of their numbers.
+pub const FAULTS: [&str; 4] = ["ss -K", "reset", "kill -9", "SIGTERM"];
+
+/// Has a fault strike one of a pair. Returns `false` if it found no connection to break.
+#[track_caller]
+pub fn inflict(netns: &Netns, daemons: &mut [Daemon; 2], victim: usize, fault: usize) -> bool {
+    let (other, daemon) = (daemons[1 - victim].address(), &mut daemons[victim]);
+    match fault {
+        0 => {
+            let from = daemon.address();
+            let killed = netns.sh(&format!("ss -HKtn state established src {from} dst {other}"));
+            return !killed.is_empty();
+        }
+        1 if report(daemon).connections.iter().all(|it| it.remote != other) => return false,
+        1 => daemon.reset(other),
+        2 => {
+            daemon.kill();
+            daemon.launch();
+        }
+        _ => daemon.restart(),
+    }
+    true
 }

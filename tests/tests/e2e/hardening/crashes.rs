@@ -14,6 +14,7 @@ use rds_tests::{
 };
 
 use super::support::*;
+use crate::support::{FAULTS, inflict};
 
 #[test]
 fn audited_streams_survive_random_faults() {
@@ -47,29 +48,10 @@ fn survive_random_faults(netns: &Netns, a: Daemon, b: Daemon) {
             });
         }
         thread::sleep(Duration::from_micros(random.u64(..10_000)));
-        let other = daemons[1 - victim].address();
-        let daemon = &mut daemons[victim];
-        match kind {
-            0 => {
-                let from = daemon.address();
-                let killed =
-                    netns.sh(&format!("ss -HKtn state established src {from} dst {other}"));
-                if killed.is_empty() {
-                    continue;
-                }
-            }
-            1 if report(daemon).connections.is_empty() => continue,
-            1 => daemon.reset(other),
-            2 => {
-                daemon.kill();
-                daemon.launch();
-            }
-            _ => daemon.restart(),
-        }
-        made[kind] += 1;
+        made[kind] += u64::from(inflict(netns, &mut daemons, victim, kind));
     }
     let messages = audits.finish();
-    println!("{messages} messages through {made:?} of ss -K, reset, kill -9 and SIGTERM");
+    println!("{messages} messages through {made:?} of {FAULTS:?}");
     assert!(made.iter().all(|&count| count > 0), "a kind of fault never took effect: {made:?}");
     for daemon in &daemons {
         assert_eq!(

@@ -21,22 +21,13 @@ fn start_owner(daemon: &Daemon, role: &str) -> (Process, Remote<'static>) {
     (owner, Remote::new((daemon.address(), PORT).into(), Cookie(cookie)))
 }
 
-fn stop(process: &mut Process) {
-    process.signal(Signal::SIGSTOP);
-    let threads = format!("/proc/{}/task", process.id());
-    wait_until("every thread to stop", || {
-        let mut statuses = fs::read_dir(&threads).unwrap().map(|task| task.unwrap().path());
-        statuses.all(|task| fs::read_to_string(task.join("status")).unwrap().contains("stopped"))
-    });
-}
-
 #[test]
 fn a_stopped_owner_fails_its_operations_and_holds_up_nobody() {
     let (a, b) = Daemon::pair();
     let (client, neighbour) = (a.bind(0), b.bind(0));
     let (mut owner, at) = start_owner(&b, "own");
     let region = neighbour.register(vec![1; 8]).unwrap();
-    stop(&mut owner);
+    owner.freeze();
     let add = || client.rdma_atomic(at.with_message(b"never"), Atomic::fetch_add(1));
     let held = add().unwrap();
     client.send_to(b"later", (b.address(), PORT)).unwrap();
@@ -60,7 +51,7 @@ fn a_stopped_owner_fails_its_operations_and_holds_up_nobody() {
 fn an_owner_that_dies_fails_what_waits_for_it() {
     let (a, b) = Daemon::pair();
     let (client, (mut owner, at)) = (a.bind(0), start_owner(&b, "own"));
-    stop(&mut owner);
+    owner.freeze();
     let held = client.rdma_write(at, b"x");
     wait_until("the request to arrive", || rdma_of(&b, PORT).unwrap().waiting == 1);
     owner.signal(Signal::SIGKILL);
@@ -126,7 +117,7 @@ fn closing_the_socket_ends_its_operations_and_its_regions() {
 fn an_answer_that_is_lost_with_the_peers_state_ends_as_dropped() {
     let (a, mut b) = Daemon::pair();
     let (client, (mut owner, at)) = (a.bind(0), start_owner(&b, "own"));
-    stop(&mut owner);
+    owner.freeze();
     let write = client.rdma_write(at, b"x");
     client.flush().unwrap();
     b.kill();

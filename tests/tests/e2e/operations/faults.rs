@@ -6,7 +6,7 @@ use std::time::Duration;
 use rds_tests::operations::Campaign;
 use rds_tests::{Daemon, Netns, address_pair, scale};
 
-use crate::support::report;
+use crate::support::{FAULTS, inflict, report};
 
 /// Six clients are on the other host, and two on the owner's.
 #[test]
@@ -31,29 +31,11 @@ fn operations_come_through_random_faults() {
         }
         thread::sleep(Duration::from_micros(rng.u64(..2000)));
         let (victim, kind) = (rng.usize(..2), rng.usize(..4));
-        let (other, daemon) = (daemons[1 - victim].address(), &mut daemons[victim]);
-        let from = daemon.address();
-        match kind {
-            0 if netns
-                .sh(&format!("ss -HKtn state established src {from} dst {other}"))
-                .is_empty() =>
-            {
-                continue;
-            }
-            0 => {}
-            1 if report(daemon).connections.iter().all(|it| it.remote != other) => continue,
-            1 => daemon.reset(other),
-            2 => {
-                daemon.kill();
-                daemon.launch();
-            }
-            _ => daemon.restart(),
-        }
-        made[kind] += 1;
+        made[kind] += u64::from(inflict(&netns, &mut daemons, victim, kind));
     }
     campaign.wait_for(transfers);
     let totals = campaign.finish();
-    println!("{totals:?} through {made:?} of ss -K, reset, kill -9 and SIGTERM");
+    println!("{totals:?} through {made:?} of {FAULTS:?}");
     assert!(made.iter().all(|&count| count > 0), "a kind of fault never took effect: {made:?}");
     for counters in daemons.iter().map(|daemon| report(daemon).counters) {
         assert_eq!((counters["sockets_cut_off"], counters["state_set_aside"]), (0, 0));
