@@ -19,6 +19,7 @@
 
 #![forbid(unsafe_code)]
 
+mod calls;
 mod daemon;
 mod options;
 pub mod rdma;
@@ -26,8 +27,8 @@ mod socket;
 #[cfg(feature = "tokio")]
 pub mod tokio;
 
+pub use calls::{Arrival, Undelivered};
 pub use daemon::{Daemon, Events};
-pub use options::{Arrival, Undelivered};
 /// The layer beneath, for libraries that manage descriptors themselves.
 pub use rds_ipc as ipc;
 pub use rds_ipc::control::{self, ControlError};

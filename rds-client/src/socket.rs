@@ -12,7 +12,8 @@ use std::time::Duration;
 use rds_ipc::control::Channel;
 use rds_ipc::{Blocking, Endpoint};
 
-use crate::options::{self, copy_into, socket_options};
+use crate::calls::shared_calls;
+use crate::options::{self, socket_options};
 use crate::{Arrival, Completion};
 
 /// A reliable datagram socket, used like [`std::net::UdpSocket`].
@@ -55,6 +56,7 @@ impl RdsSocket {
     }
 
     socket_options!();
+    shared_calls!();
 
     /// Queues a message of up to 1 MiB.
     #[inline]
@@ -91,14 +93,26 @@ impl RdsSocket {
         Ok(self.endpoint().send_with(self, Some(to), &parts, completion, self.blocking())?)
     }
 
-    /// Queues messages in order, and returns how many. It fails only if the first does.
+    /// Queues a message that `write` puts straight into the socket's memory, with no copy. It gets
+    /// a buffer of `most` bytes, which holds leftovers of earlier messages, and returns how many it
+    /// has filled. It runs once, when there is room, and must not send on this socket.
+    ///
+    /// # Panics
+    /// If `write` returns more than `most`.
+    #[inline]
+    pub fn send_with(
+        &self,
+        most: usize,
+        to: SocketAddr,
+        write: impl FnOnce(&mut [u8]) -> usize,
+    ) -> io::Result<usize> {
+        Ok(self.endpoint().send_in_place(self, Some(to), most, write, self.blocking())?)
+    }
+
+    /// Queues messages in order, and returns how many. It fails only if the first does. It is
+    /// quickest where neighbours have the same destination.
     pub fn send_batch(&self, messages: &[(&[u8], SocketAddr)]) -> io::Result<usize> {
-        for (sent, &(message, to)) in messages.iter().enumerate() {
-            if let Err(error) = self.send_to(message, to) {
-                return if sent == 0 { Err(error) } else { Ok(sent) };
-            }
-        }
-        Ok(messages.len())
+        self.send_each(messages, self.blocking())
     }
 
     /// Waits until the peers' daemons have acknowledged everything sent so far.
@@ -114,7 +128,7 @@ impl RdsSocket {
     /// Takes the next message. What does not fit in `buffer` is discarded.
     #[inline]
     pub fn recv_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-        self.recv_with(copy_into(buffer))
+        self.copy_now(self.blocking(), false, buffer)
     }
 
     /// The same, without the sender.
@@ -131,7 +145,7 @@ impl RdsSocket {
 
     /// Copies the next message and leaves it queued.
     pub fn peek_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-        self.receive_now(self.blocking(), true, copy_into(buffer))
+        self.copy_now(self.blocking(), true, buffer)
     }
 
     /// The same, without the sender.

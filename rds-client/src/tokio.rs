@@ -10,7 +10,8 @@ use rds_ipc::control::{Channel, ControlError};
 use rds_ipc::{AsyncEndpoint, Blocking, Endpoint};
 use tokio::net::ToSocketAddrs;
 
-use crate::options::{self, copy_into, socket_options};
+use crate::calls::{self, copy_into, shared_calls};
+use crate::options::{self, socket_options};
 use crate::{Arrival, Completion};
 
 /// A reliable datagram socket, used like [`tokio::net::UdpSocket`].
@@ -49,6 +50,7 @@ impl RdsSocket {
     }
 
     socket_options!();
+    shared_calls!();
 
     /// Queues a message of up to 1 MiB.
     pub async fn send_to(&self, message: &[u8], to: SocketAddr) -> io::Result<usize> {
@@ -70,15 +72,22 @@ impl RdsSocket {
         Ok(self.inner.send_with(Some(to), message, Some(completion)).await?)
     }
 
+    /// As [`crate::RdsSocket::send_with`].
+    pub async fn send_with(
+        &self,
+        most: usize,
+        to: SocketAddr,
+        write: impl FnOnce(&mut [u8]) -> usize,
+    ) -> io::Result<usize> {
+        Ok(self.inner.send_in_place(Some(to), most, write).await?)
+    }
+
     /// Waits to queue the first message, queues as many more as there is room for, and returns
     /// how many that was.
     pub async fn send_batch(&self, messages: &[(&[u8], SocketAddr)]) -> io::Result<usize> {
         let Some((&(first, to), rest)) = messages.split_first() else { return Ok(0) };
         self.send_to(first, to).await?;
-        Ok(1 + rest
-            .iter()
-            .take_while(|&&(message, to)| self.try_send_to(message, to).is_ok())
-            .count())
+        Ok(1 + self.send_each(rest, Blocking::No).unwrap_or(0))
     }
 
     /// Waits until the peers' daemons have acknowledged everything sent so far.
@@ -136,7 +145,7 @@ impl RdsSocket {
         mut read: impl FnMut(&[u8], SocketAddr) -> R,
     ) -> io::Result<R> {
         loop {
-            let found = self.inner.receive(peek, |got| options::interpret(got, &mut read)).await?;
+            let found = self.inner.receive(peek, |got| calls::interpret(got, &mut read)).await?;
             if let Some(result) = found {
                 return result;
             }

@@ -18,4 +18,4 @@ pub use endpoint::{
     SendError, Sleep,
 };
 pub use notice::{Completion, Notice, Outcome, PeerChange, UndeliveredCause};
-pub use spin::Spinner;
+pub use spin::{Backoff, Spinner};

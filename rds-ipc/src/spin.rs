@@ -8,10 +8,7 @@ use std::time::{Duration, Instant};
 /// unrelated busy process takes a whole time slice for a yield, since a sleeper would preempt that.
 #[derive(Debug)]
 pub struct Spinner {
-    /// Spins that have failed lately.
-    misses: AtomicU32,
-    /// Waits left to sleep through before the next try.
-    skip: AtomicU32,
+    backoff: Backoff,
     origin: Instant,
     /// Nanoseconds after `origin` at which the time lost to long yields is paid for.
     repaid_at: AtomicU64,
@@ -19,32 +16,30 @@ pub struct Spinner {
 
 impl Default for Spinner {
     fn default() -> Self {
-        Self { misses: 0.into(), skip: 0.into(), origin: Instant::now(), repaid_at: 0.into() }
+        Self { backoff: Backoff::default(), origin: Instant::now(), repaid_at: 0.into() }
     }
 }
 
-impl Spinner {
+/// How the spins for one kind of wait have gone.
+#[derive(Debug, Default)]
+pub struct Backoff {
+    /// Spins that have failed lately.
+    misses: AtomicU32,
+    /// Waits left to sleep through before the next try.
+    skip: AtomicU32,
+}
+
+impl Backoff {
     /// Failed spins before the backoff starts, since dense traffic has pauses too.
     const FREE_MISSES: u32 = 3;
     /// At worst, one wait in 2^8 spins.
     const MAX_SHIFT: u32 = 8;
-    /// A longer yield means that an unrelated process had the core: the daemon and its clients give
-    /// it back sooner.
-    const LONG_YIELD: Duration = Duration::from_millis(1);
-    /// A long yield is paid for by not yielding for this many times its length.
-    const PENALTY_FACTOR: u32 = 20;
-    /// Time that may be lost to long yields before that penalty starts.
-    const LOSS_BURST: Duration = Duration::from_millis(10);
 
-    /// How long the next wait may spin. Follow anything but zero with [`Spinner::record`].
-    pub fn budget(&self, limit: Duration, now: Instant) -> Duration {
-        match self.skip.load(Relaxed) {
-            0 if self.may_yield(now) => limit,
-            left => {
-                self.skip.store(left.saturating_sub(1), Relaxed);
-                Duration::ZERO
-            }
-        }
+    /// Counts a wait, and says whether it should spin. If it does, call [`Backoff::record`].
+    pub fn should_spin(&self) -> bool {
+        let left = self.skip.load(Relaxed);
+        self.skip.store(left.saturating_sub(1), Relaxed);
+        left == 0
     }
 
     /// Notes whether a spin saw its event.
@@ -58,11 +53,31 @@ impl Spinner {
             self.skip.store((1 << (misses / 2).saturating_sub(Self::FREE_MISSES)) - 1, Relaxed);
         }
     }
+}
+
+impl Spinner {
+    /// A longer yield means that an unrelated process had the core: the daemon and its clients give
+    /// it back sooner.
+    const LONG_YIELD: Duration = Duration::from_millis(1);
+    /// A long yield is paid for by not yielding for this many times its length.
+    const PENALTY_FACTOR: u32 = 20;
+    /// Time that may be lost to long yields before that penalty starts.
+    const LOSS_BURST: Duration = Duration::from_millis(10);
+
+    /// How long the next wait may spin. Follow anything but zero with [`Spinner::record`].
+    pub fn budget(&self, limit: Duration, now: Instant) -> Duration {
+        if self.backoff.should_spin() && self.may_yield(now) { limit } else { Duration::ZERO }
+    }
+
+    /// Notes whether a spin saw its event.
+    pub fn record(&self, hit: bool) {
+        self.backoff.record(hit);
+    }
 
     /// Whether the next wait would spin.
     #[inline]
     pub fn pays(&self, now: Instant) -> bool {
-        self.skip.load(Relaxed) == 0 && self.may_yield(now)
+        self.backoff.skip.load(Relaxed) == 0 && self.may_yield(now)
     }
 
     /// Whether yields have lately given the core back in good time.

@@ -123,6 +123,6 @@ fn with_cookie(
 ) -> Option<io::Result<(usize, SocketAddr, Option<Cookie>)>> {
     let cookie =
         if let rds_ipc::Received::Message(message) = found { message.cookie() } else { None };
-    let copied = crate::options::interpret(found, crate::options::copy_into(buffer))?;
+    let copied = crate::calls::interpret(found, crate::calls::copy_into(buffer))?;
     Some(copied.map(|(len, from)| (len, from, cookie)))
 }

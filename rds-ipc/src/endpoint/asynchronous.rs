@@ -8,6 +8,7 @@ use std::time::Duration;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+use super::in_place::Draft;
 use super::rdma::Attachments;
 use super::send::Attempt;
 use super::{Blocking, Endpoint, Item, Received, RecvError, SendError};
@@ -76,9 +77,22 @@ impl AsyncEndpoint {
         self.send_when_possible(attempt).await.map(|()| payload.len())
     }
 
+    /// As [`Endpoint::send_in_place`].
+    pub async fn send_in_place(
+        &self,
+        to: Option<SocketAddr>,
+        most: usize,
+        write: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Result<usize, SendError> {
+        let (to, mut draft) = (to.map(Into::into), Draft::new(most, write));
+        let attempt =
+            |checked| self.endpoint.attempt_in_place(self.as_fd(), to, &mut draft, checked);
+        self.send_when_possible(attempt).await.map(|()| draft.len)
+    }
+
     async fn send_when_possible(
         &self,
-        attempt: impl Fn(Option<u128>) -> Result<Attempt, SendError>,
+        mut attempt: impl FnMut(Option<u128>) -> Result<Attempt, SendError>,
     ) -> Result<(), SendError> {
         tokio::task::consume_budget().await;
         let mut checked = None;

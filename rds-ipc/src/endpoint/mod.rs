@@ -2,8 +2,10 @@
 
 #[cfg(feature = "tokio")]
 mod asynchronous;
+mod batch;
 mod destinations;
 mod features;
+mod in_place;
 mod item;
 mod program;
 mod push;
@@ -90,8 +92,12 @@ impl Endpoint {
     /// Maps the client, daemon and congestion files of a socket that nobody has used yet.
     pub fn from_new_files(files: &[OwnedFd; 3], control: Option<PathBuf>) -> io::Result<Self> {
         let endpoint = Self::from_files(files, control)?;
-        endpoint.client.send_lock.init();
-        endpoint.client.receive_lock.init();
+        for lock in [&endpoint.client.send_lock, &endpoint.client.receive_lock] {
+            lock.init();
+            if endpoint.control.is_some() && endpoint.supports(DaemonPage::BIASED_LOCKS) {
+                lock.allow_bias();
+            }
+        }
         Ok(endpoint)
     }
 

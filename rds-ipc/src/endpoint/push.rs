@@ -9,7 +9,7 @@ use super::Endpoint;
 use crate::Completion;
 use crate::shm::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use crate::shm::record::{Extension, Outgoing};
-use crate::shm::{ClientPage, Head, MAX_DESTINATIONS, QueueFile, QueuePage, charge};
+use crate::shm::{ClientPage, Head, MAX_DESTINATIONS, QueueFile, QueuePage, Space, charge};
 
 const WORD: usize = size_of::<u64>();
 
@@ -34,6 +34,14 @@ pub(super) struct Charges {
     pub(super) to_slot: u64,
     /// Against the socket's total.
     pub(super) in_all: u64,
+}
+
+impl Charges {
+    /// For ordinary messages whose charges come to this.
+    #[inline(always)]
+    pub(super) fn of(slot: usize, charge: u64) -> Self {
+        Self { slot, to_slot: charge, in_all: charge }
+    }
 }
 
 /// Copies `bytes` to the front of `body`, and leaves that at the rest.
@@ -101,9 +109,8 @@ impl Endpoint {
         parts: &[IoSlice<'_>],
         len: usize,
     ) -> bool {
-        let charges = Charges { slot, to_slot: charge(len), in_all: charge(len) };
         self.push(
-            charges,
+            Charges::of(slot, charge(len)),
             &[prefix.len() + len],
             #[inline(always)]
             |_, mut body| {
@@ -119,43 +126,56 @@ impl Endpoint {
     #[inline(always)]
     pub(super) fn push(
         &self,
-        Charges { slot, to_slot, in_all }: Charges,
+        charges: Charges,
         sizes: &[usize],
         mut fill: impl FnMut(usize, &mut [u8]) -> usize,
     ) -> bool {
-        let (client, total) = (&*self.client, &self.client.destinations[slot].sent);
         loop {
-            // Acquires the daemon's release of a trimmed head, and of its tail.
-            let head = Head(client.send_head.load(Acquire));
-            let tail = self.daemon.send_tail().load(Acquire) as u32;
-            if head.is_trimming() {
-                return false;
-            }
+            let Some((head, tail)) = self.send_cursors() else { return false };
             let mut next = head;
             for (index, &size) in sizes.iter().enumerate() {
-                let grow = |span| self.grow_send_ring(span);
-                let Some(mut space) = self.client.ring().reserve(next, tail, size, grow) else {
-                    return false;
-                };
-                space.prefetch(1024);
+                let Some(mut space) = self.reserve(next, tail, size) else { return false };
                 let used = fill(index, space.body());
                 next = space.finish(used);
             }
-            let before = [
-                slot as u64,
-                head.position().into(),
-                total.load(Relaxed),
-                client.sent.load(Relaxed),
-            ];
-            self.record_undo(before);
-            total.store(before[2] + to_slot, Relaxed);
-            client.sent.store(before[3] + in_all, Relaxed);
-            // Fails only if the daemon freed the ring's pages meanwhile.
-            if client.send_head.compare_exchange(head.0, next.0, SeqCst, Relaxed).is_ok() {
+            if self.publish(head, next, charges) {
                 return true;
             }
+        }
+    }
+
+    /// The ring's head and tail, unless the daemon is freeing its pages.
+    #[inline(always)]
+    pub(super) fn send_cursors(&self) -> Option<(Head, u32)> {
+        // Acquires the daemon's release of a trimmed head, and of its tail.
+        let head = Head(self.client.send_head.load(Acquire));
+        let tail = self.daemon.send_tail().load(Acquire) as u32;
+        (!head.is_trimming()).then_some((head, tail))
+    }
+
+    #[inline(always)]
+    pub(super) fn reserve(&self, head: Head, tail: u32, size: usize) -> Option<Space<'_>> {
+        let grow = |span| self.grow_send_ring(span);
+        self.client.ring().reserve(head, tail, size, grow).inspect(|space| space.prefetch(1024))
+    }
+
+    /// Moves the head past some records, and charges for them. It fails only if the daemon has
+    /// freed the ring's pages since `head` was read.
+    #[inline(always)]
+    pub(super) fn publish(&self, head: Head, next: Head, charges: Charges) -> bool {
+        let (client, Charges { slot, to_slot, in_all }) = (&*self.client, charges);
+        let total = &client.destinations[slot].sent;
+        let before =
+            [slot as u64, head.position().into(), total.load(Relaxed), client.sent.load(Relaxed)];
+        self.record_undo(before);
+        total.store(before[2] + to_slot, Relaxed);
+        client.sent.store(before[3] + in_all, Relaxed);
+        let next = next.0 & !Head::PINNED;
+        let published = client.send_head.compare_exchange(head.0, next, SeqCst, Relaxed).is_ok();
+        if !published {
             self.undo_unpublished();
         }
+        published
     }
 
     fn grow_send_ring(&self, span: Range<usize>) -> bool {

@@ -140,6 +140,11 @@ pub(super) enum Attempt {
     Unchecked(Target),
 }
 
+#[inline(always)]
+pub(super) fn total_len(parts: &[IoSlice<'_>]) -> usize {
+    parts.iter().fold(0, |sum, part| sum.saturating_add(part.len()))
+}
+
 impl Endpoint {
     /// Queues one message, gathered from `parts`, for `to` or else the default destination.
     #[inline(always)]
@@ -163,7 +168,7 @@ impl Endpoint {
         completion: Option<Completion>,
         blocking: Blocking,
     ) -> Result<usize, SendError> {
-        let len = parts.iter().fold(0, |sum: usize, part| sum.saturating_add(part.len()));
+        let len = total_len(parts);
         let to = to.map(Target::from);
         match self.attempt(socket.as_fd(), to, parts, len, completion, None) {
             Ok(Attempt::Sent { filled: None }) => {}
@@ -297,6 +302,7 @@ impl Endpoint {
             return Err(SendError::Unsupported);
         }
         self.attempt_with(
+            self.repaired(self.client.send_lock.lock_briefly()),
             fd,
             to,
             len,
@@ -312,17 +318,18 @@ impl Endpoint {
     }
 
     /// The same, for any kind of send with a message of `len` bytes. Once all is in order, `push`
-    /// gets the slot and the port, and says whether the ring had room.
+    /// gets the slot and the port, and says whether the ring had room. `guard` is the send lock's.
     #[inline(always)]
     pub(super) fn attempt_with(
         &self,
+        guard: Option<RobustGuard<'_>>,
         fd: BorrowedFd<'_>,
         to: Option<Target>,
         len: usize,
         checked: Option<u128>,
         push: impl FnOnce(usize, u16) -> bool,
     ) -> Result<Attempt, SendError> {
-        let guard = self.lock_sender().ok_or(SendError::Interrupted)?;
+        let guard = guard.ok_or(SendError::Interrupted)?;
         let to = to.or_else(|| self.client.peer.target()).ok_or(SendError::NoDestination)?;
         let slot = match self.find_slot(to.bits) {
             Some(slot) => Some(slot),
@@ -331,7 +338,7 @@ impl Endpoint {
             }
             None => self.add_destination(to.ip()),
         };
-        let limit = MAX_PAYLOAD.min(self.daemon.send_buffer().load(Relaxed) as usize);
+        let limit = self.size_limit();
         if len > limit {
             return Err(SendError::TooLarge { len, limit });
         }
@@ -362,13 +369,24 @@ impl Endpoint {
         Ok(Attempt::Sent { filled })
     }
 
+    /// The longest message that it can send.
+    #[inline(always)]
+    pub(super) fn size_limit(&self) -> usize {
+        MAX_PAYLOAD.min(self.daemon.send_buffer().load(Relaxed) as usize)
+    }
+
     #[inline]
     pub(super) fn lock_sender(&self) -> Option<RobustGuard<'_>> {
-        let guard = self.client.send_lock.lock()?;
-        if guard.inherited {
+        self.repaired(self.client.send_lock.lock())
+    }
+
+    /// Undoes what the last holder of the send lock left half done.
+    #[inline(always)]
+    fn repaired<'a>(&self, guard: Option<RobustGuard<'a>>) -> Option<RobustGuard<'a>> {
+        if guard.as_ref().is_some_and(|guard| guard.inherited) {
             self.undo_unpublished();
         }
-        Some(guard)
+        guard
     }
 
     /// Whether every message has been acknowledged or discarded.

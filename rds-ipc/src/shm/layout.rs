@@ -326,6 +326,10 @@ impl DaemonPage {
     /// In `features`: it makes [service sockets](super::service), and understands
     /// [`Outgoing::EXTENDED`](super::record::Outgoing::EXTENDED).
     pub const OPERATIONS: u64 = 8;
+    /// In `features`: it calls [`RobustMutex::forbid_bias`] before another process maps the socket.
+    pub const BIASED_LOCKS: u64 = 16;
+    /// In `features`: it frees no page of a send ring whose head is [pinned](Head::is_pinned).
+    pub const PINS: u64 = 32;
     /// In `features`: it answers [`ClientPage::request`].
     pub const MAILBOX: u64 = 1 << 8;
 

@@ -7,7 +7,9 @@
 //! A file that may be written is a [`Mapping`], and one that may not is a [`ReadOnlyMapping`].
 
 pub mod address;
+mod bias;
 mod congestion;
+pub mod fences;
 mod layout;
 pub mod mailbox;
 mod mapping;
@@ -20,6 +22,7 @@ mod ring;
 mod routes;
 pub mod service;
 pub mod signal;
+mod thread;
 mod unlocked;
 
 pub use congestion::CongestionTable;

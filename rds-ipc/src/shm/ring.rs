@@ -37,6 +37,7 @@ pub struct Head(pub u64);
 impl Head {
     const TRIMMING: u64 = 1 << 40;
     const TRIM_COUNT: u64 = 1 << 41;
+    pub(crate) const PINNED: u64 = 1 << 63;
 
     /// The end of the last record.
     #[inline]
@@ -70,6 +71,13 @@ impl Head {
     #[inline]
     pub fn is_trimming(self) -> bool {
         self.0 & Self::TRIMMING != 0
+    }
+
+    /// Whether the producer is writing a record that it could not write again. The consumer must
+    /// then leave the pages alone.
+    #[inline]
+    pub fn is_pinned(self) -> bool {
+        self.0 & Self::PINNED != 0
     }
 }
 
@@ -211,7 +219,8 @@ impl<'a> Ring<'a> {
         if self.writable_orders > 0 {
             self.start(0).store(head.position(), Relaxed);
         }
-        Head((head.0 & !Head::TRIMMING).wrapping_add(Head::TRIM_COUNT)).moved(0, head.position())
+        let counted = head.0.wrapping_add(Head::TRIM_COUNT);
+        Head(counted & !(Head::TRIMMING | Head::PINNED)).moved(0, head.position())
     }
 
     /// Starts to fetch the first 128 bytes of the record at a position, if that is in the head's ring.

@@ -11,8 +11,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicPtr, AtomicU32, fence};
 use std::{iter, ptr};
 
+use rds_client::ipc::shm::fences;
+
 use super::entry::Entry;
-use super::fences;
 use super::pool::{Pool, Pooled, follow};
 
 static HAZARDS: Pool<Hazard> = Pool::new();

@@ -3,7 +3,6 @@
 //! Looking one up takes no lock, makes no system call and does no atomic read-modify-write.
 
 mod entry;
-mod fences;
 mod hazard;
 mod pool;
 mod sleep;
@@ -18,6 +17,7 @@ use entry::Entry;
 use hazard::Hazard;
 use pool::Pooled;
 use rds_client::ipc::Endpoint;
+use rds_client::ipc::shm::fences;
 use rustix::io::Errno;
 pub use start::find_sockets;
 use table::{Kind, Slot};

@@ -73,36 +73,78 @@ pub fn recvfrom(
     Ok(delivery.len as isize)
 }
 
+/// A `struct msghdr`, and what is to be written back to it.
+struct Answer<'call> {
+    at: User<Header>,
+    name: User<u8>,
+    parts: &'call [Buffer],
+    control: Writer,
+    source: Name,
+}
+
+impl Answer<'_> {
+    #[inline(always)]
+    fn to(at: User<Header>) -> Result<Self> {
+        let header = at.read()?;
+        if !header.name.is_null() {
+            user::length(header.name_len)?;
+        }
+        let parts = vector(header.buffers, header.buffer_count, Errno::MSGSIZE)?;
+        let control = Writer::new(header.control, header.control_len);
+        Ok(Self { at, name: header.name, parts, control, source: Name::Absent })
+    }
+
+    /// Fills the header in, and returns the call's value.
+    #[inline(always)]
+    fn finish(self, delivery: Delivery, flags: c_int) -> Result<isize> {
+        let Self { at, name, control, source, .. } = self;
+        if !name.is_null() {
+            source.write_to(name, at.field(offset_of!(Header, name_len)))?;
+        }
+        let cut = if delivery.truncated { MSG_TRUNC } else { 0 };
+        let control_cut = if control.truncated { MSG_CTRUNC } else { 0 };
+        at.field(offset_of!(Header, flags)).write(flags & MSG_CMSG_CLOEXEC | cut | control_cut)?;
+        at.field(offset_of!(Header, control_len)).write(control.used)?;
+        Ok(delivery.len as isize)
+    }
+}
+
 #[inline]
 pub fn recvmsg(socket: Socket<'_>, at: User<Header>, flags: c_int) -> Result<isize> {
     if flags & MSG_CMSG_COMPAT != 0 {
         return Err(Errno::INVAL);
     }
-    let header = at.read()?;
-    if !header.name.is_null() {
-        user::length(header.name_len)?;
-    }
-    let parts = vector(header.buffers, header.buffer_count, Errno::MSGSIZE)?;
-    let mut control = Writer::new(header.control, header.control_len);
-    let mut source = Name::Absent;
-    let mut received = receive(socket, parts, flags, Some(&mut control), Some(&mut source));
+    let mut answer = Answer::to(at)?;
+    let Answer { parts, control, source, .. } = &mut answer;
+    let mut received = receive(socket, parts, flags, Some(control), Some(source));
     // As in Linux, they come with a message or in place of `EAGAIN`, and end no wait.
     if socket.endpoint.options().cookies_waiting() != 0
         && flags & (MSG_OOB | MSG_ERRQUEUE) == 0
         && matches!((&received, &source), (Ok(_), Name::Of(_)) | (Err(Errno::AGAIN), _))
-        && zero_copy::give_cookies(socket, &mut control)?
+        && zero_copy::give_cookies(socket, control)?
     {
         received = received.or(Ok(Delivery::NOTHING));
     }
-    let delivery = received?;
-    if !header.name.is_null() {
-        source.write_to(header.name, at.field(offset_of!(Header, name_len)))?;
+    answer.finish(received?, flags)
+}
+
+/// Fills up to `most` entries with the plain messages that are waiting, and returns how many. An
+/// entry with a fault is left for [`recvmsg`] to report.
+fn receive_batch(socket: Socket<'_>, mut entry: User<Batched>, most: usize, flags: c_int) -> usize {
+    if flags & (MSG_PEEK | MSG_OOB | MSG_ERRQUEUE) != 0
+        || socket.endpoint.options().cookies_waiting() != 0
+    {
+        return 0;
     }
-    let cut = if delivery.truncated { MSG_TRUNC } else { 0 };
-    let control_cut = if control.truncated { MSG_CTRUNC } else { 0 };
-    at.field(offset_of!(Header, flags)).write(flags & MSG_CMSG_CLOEXEC | cut | control_cut)?;
-    at.field(offset_of!(Header, control_len)).write(control.used)?;
-    Ok(delivery.len as isize)
+    let mut fill = |message: Message<'_>| -> Result<()> {
+        let mut answer = Answer::to(entry.cast())?;
+        let Answer { parts, control, source, .. } = &mut answer;
+        let delivery = deliver(socket, message, parts, flags, Some(control), Some(source))?;
+        entry.field(offset_of!(Batched, len)).write(answer.finish(delivery, flags)? as u32)?;
+        entry = entry.at(1);
+        Ok(())
+    };
+    socket.endpoint.receive_batch(socket, most, |message| fill(message).is_ok())
 }
 
 /// As in Linux, the timeout is looked at only after each message.
@@ -139,6 +181,9 @@ pub fn recvmmsg(
             flags |= MSG_DONTWAIT;
         }
         left = limit.map(|(start, limit)| limit.saturating_sub(start.elapsed()));
+        if received < count as usize && left != Some(Duration::ZERO) {
+            received += receive_batch(socket, batch.at(received), count as usize - received, flags);
+        }
     }
     if let Some(left) = left {
         timeout
@@ -174,28 +219,38 @@ fn receive(
         socket,
         flags,
         #[inline(always)]
-        |received| {
-            let Item::Message(message) = received else {
-                return notices::write(socket, received, control).map(|()| Delivery::NOTHING);
-            };
-            let copied = scatter(message.payload, parts)?;
-            if let Some(control) = control
-                && (socket.get(Word::StampedSince) | socket.get(Word::Traces) != 0
-                    || socket.has(Flag::ReportUnread)
-                    || message.cookie().is_some())
-            {
-                annotate(socket, message, flags, control)?;
-            }
-            if let Some(source) = source {
-                *source =
-                    Name::Of(address::scoped(message.source(), || socket.get(Word::LocalScope)));
-            }
-            Ok(Delivery {
-                len: if flags & MSG_TRUNC == 0 { copied } else { message.payload.len() },
-                truncated: copied < message.payload.len(),
-            })
+        |received| match received {
+            Item::Message(message) => deliver(socket, message, parts, flags, control, source),
+            _ => notices::write(socket, received, control).map(|()| Delivery::NOTHING),
         },
     )
+}
+
+/// Copies a message, and what goes with it, to the program.
+#[inline(always)]
+fn deliver(
+    socket: Socket<'_>,
+    message: Message<'_>,
+    parts: &[Buffer],
+    flags: c_int,
+    control: Option<&mut Writer>,
+    source: Option<&mut Name>,
+) -> Result<Delivery> {
+    let copied = scatter(message.payload, parts)?;
+    if let Some(control) = control
+        && (socket.get(Word::StampedSince) | socket.get(Word::Traces) != 0
+            || socket.has(Flag::ReportUnread)
+            || message.cookie().is_some())
+    {
+        annotate(socket, message, flags, control)?;
+    }
+    if let Some(source) = source {
+        *source = Name::Of(address::scoped(message.source(), || socket.get(Word::LocalScope)));
+    }
+    Ok(Delivery {
+        len: if flags & MSG_TRUNC == 0 { copied } else { message.payload.len() },
+        truncated: copied < message.payload.len(),
+    })
 }
 
 #[inline(always)]
@@ -204,7 +259,8 @@ fn take<R>(
     flags: c_int,
     read: impl FnOnce(Item<'_>) -> Result<R>,
 ) -> Result<R> {
-    let taken = socket.endpoint.receive_item(socket, blocking(flags), flags & MSG_PEEK != 0, read);
+    let taken =
+        socket.endpoint.receive_item_briefly(socket, blocking(flags), flags & MSG_PEEK != 0, read);
     taken.unwrap_or_else(|error| Err(socket.failure(error.errno())))
 }
 

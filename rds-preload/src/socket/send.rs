@@ -56,6 +56,13 @@ pub fn sendmsg(socket: Socket<'_>, header: User<Header>, flags: c_int) -> Result
     if flags & MSG_CMSG_COMPAT != 0 {
         return Err(Errno::INVAL);
     }
+    let (parts, name, control) = unpack(header)?;
+    transmit(socket, parts, flags, name, control)
+}
+
+/// The parts, the name and the control messages of a header.
+#[inline(always)]
+fn unpack<'call>(header: User<Header>) -> Result<(&'call [Buffer], &'call [u8], &'call [u8])> {
     let header = header.read()?;
     let name_len = if header.name.is_null() { 0 } else { user::length(header.name_len)? };
     let name = header.name.slice(name_len.min(address::MAX_LEN))?;
@@ -63,7 +70,7 @@ pub fn sendmsg(socket: Socket<'_>, header: User<Header>, flags: c_int) -> Result
     if header.control_len > c_int::MAX as usize {
         return Err(Errno::NOBUFS);
     }
-    transmit(socket, parts, flags, name, header.control.slice(header.control_len)?)
+    Ok((parts, name, header.control.slice(header.control_len)?))
 }
 
 pub fn sendmmsg(
@@ -72,16 +79,60 @@ pub fn sendmmsg(
     count: c_uint,
     flags: c_int,
 ) -> Result<c_int> {
-    let count = UIO_MAXIOV.min(count as usize);
-    for index in 0..count {
-        let entry = batch.at(index);
-        let sent = sendmsg(socket, entry.cast(), flags)
-            .and_then(|len| entry.field(offset_of!(Batched, len)).write(len as u32));
-        if let Err(errno) = sent {
-            return if index == 0 { Err(errno) } else { Ok(index as c_int) };
+    let (count, mut sent) = (UIO_MAXIOV.min(count as usize), 0);
+    while sent < count {
+        let entry = batch.at(sent);
+        if let Some(batched @ 1..) = send_batch(socket, entry, count - sent, flags) {
+            sent += batched;
+            continue;
+        }
+        match sendmsg(socket, entry.cast(), flags).and_then(|len| set_len(entry, len as usize)) {
+            Ok(()) => sent += 1,
+            Err(errno) if sent == 0 => return Err(errno),
+            Err(_) => break,
         }
     }
-    Ok(count as c_int)
+    Ok(sent as c_int)
+}
+
+fn set_len(entry: User<Batched>, len: usize) -> Result<()> {
+    entry.field(offset_of!(Batched, len)).write(len as u32)
+}
+
+/// Queues some of the first entries, if they are plain and have the same name, and returns how
+/// many. Whatever needs waiting for, or is wrong, is left for [`sendmsg`].
+fn send_batch(
+    socket: Socket<'_>,
+    first: User<Batched>,
+    most: usize,
+    flags: c_int,
+) -> Option<usize> {
+    let plain = |index: usize| match unpack(first.at(index).cast()) {
+        Ok((parts, name, [])) => Some((as_slices(parts)?, name)),
+        _ => None,
+    };
+    if most < 2 || flags & (MSG_CMSG_COMPAT | !HARMLESS) != 0 {
+        return None;
+    }
+    let (_, name) = plain(0)?;
+    let alike = |index| plain(index).filter(|&(_, other)| other == name).map(|(parts, _)| parts);
+    alike(1)?;
+    let to = destination(socket, name).ok()?;
+    let sent = socket.endpoint.send_batch(socket, to, (0..most).map_while(alike));
+    for entry in (0..sent).map(|index| first.at(index)) {
+        // These have all been read once already.
+        let _ = unpack(entry.cast()).and_then(|(parts, ..)| set_len(entry, total_len(parts)));
+    }
+    Some(sent)
+}
+
+#[inline(always)]
+fn destination(socket: Socket<'_>, name: &[u8]) -> Result<Option<SocketAddr>> {
+    if name.is_empty() {
+        return Ok(None);
+    }
+    let to = address::parse(name).map_err(|_| Errno::INVAL)?;
+    names::check_link(socket, to, Word::LocalScope).map(|()| Some(to))
 }
 
 #[inline(always)]
@@ -95,13 +146,7 @@ fn transmit(
     if flags & !(HARMLESS | MSG_ZEROCOPY) != 0 {
         return Err(Errno::OPNOTSUPP);
     }
-    let to = match name {
-        [] => None,
-        _ => Some(address::parse(name).map_err(|_| Errno::INVAL)?),
-    };
-    if let Some(to) = to {
-        names::check_link(socket, to, Word::LocalScope)?;
-    }
+    let to = destination(socket, name)?;
     match as_slices(parts) {
         Some(parts) if flags & MSG_ZEROCOPY == 0 && control.is_empty() => {
             queue(socket, parts, flags, to)

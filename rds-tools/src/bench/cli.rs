@@ -108,6 +108,9 @@ pub struct Cli {
     /// The type of service, or lane; a kernel peer on TCP has only lane 0
     #[arg(short = 'Q', long, default_value_t = 0, help_heading = "Where")]
     pub(super) tos: u8,
+    /// The lane of the stream in the loaded test [default: --tos]
+    #[arg(long, value_name = "TOS", help_heading = "Where")]
+    pub(super) bulk_tos: Option<u8>,
     #[command(flatten)]
     pub(super) daemon: Locator,
 }
@@ -120,7 +123,7 @@ pub(super) enum Test {
     Stream,
     /// Round trips, one at a time
     Latency,
-    /// Round trips beside a bulk stream on the same connection
+    /// Round trips beside a bulk stream, on the same connection unless it has --bulk-tos
     Loaded,
 }
 

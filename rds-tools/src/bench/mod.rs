@@ -104,7 +104,11 @@ impl Bench<'_> {
         let groups = sinks.chunks(sinks.len().div_ceil(cli.threads.into()).max(1));
         serving(groups.chain(echoes.chunks(1)), || {
             let streams = if test == Test::Latency { 0 } else { usize::MAX };
-            let mut streamers = self.greet(topology.senders(streams)?, &sink_addresses)?;
+            let streamers = topology.senders(streams)?;
+            if let Some(tos) = cli.bulk_tos.filter(|_| test == Test::Loaded) {
+                streamers.iter().try_for_each(|socket| socket.set_tos(tos))?;
+            }
+            let mut streamers = self.greet(streamers, &sink_addresses)?;
             let pingers = usize::from(test != Test::Stream);
             let pinger = self.greet(topology.senders(pingers)?, &echo_address)?.pop();
             let cpu = topology.cpu_time();

@@ -2,15 +2,20 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
 
 use rds_ipc::control::{
     ExtendedReply, ExtendedRequest, Frame, Refusal, RefusalCode, Reply, Request,
 };
-use rds_ipc::shm::LAYOUT;
+use rds_ipc::shm::fences::STORE_DELAY;
+use rds_ipc::shm::{LAYOUT, RobustMutex};
 
 use super::stream::{Input, MAX_JSON, Stream, parse_request, refuse_frame};
 use super::{Services, groups, plain, privileged};
-use crate::engine::{Credentials, Engine, Fingerprint, Opened, SocketNumber};
+use crate::engine::{Credentials, Engine, Fingerprint, Handle, Opened, SocketNumber};
+
+/// How long a process that maps a socket waits for one that holds its lock by the bias.
+const BIAS_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) async fn serve(
     stream: Stream,
@@ -81,6 +86,13 @@ pub(super) async fn serve(
             Ok(Request::Reset { local, remote, tos }) => {
                 privileged::reset(&services, client, local, remote, tos).map(alone)
             }
+            Ok(request @ Request::Attach { .. }) => {
+                end_bias(&services.engine, attached).await.and_then(|()| {
+                    services
+                        .engine
+                        .with(|engine| answer(engine, request, &stream, client, attached))
+                })
+            }
             Ok(request) => {
                 services.engine.with(|engine| answer(engine, request, &stream, client, attached))
             }
@@ -91,6 +103,28 @@ pub(super) async fn serve(
         // Requests that are already buffered must not keep the engine from its turn.
         tokio::task::yield_now().await;
     }
+}
+
+/// The library that is about to map a socket may be one that knows nothing of biased locks. So the
+/// bias ends here, and the reply waits until no thread is using it.
+async fn end_bias(engine: &Handle, shown: Option<Fingerprint>) -> Result<(), Refusal> {
+    let any_lock = |test: fn(&RobustMutex) -> bool| {
+        engine
+            .with(|engine| engine.locks(identify(engine, shown)?).map(|locks| locks.map(test)))
+            .is_ok_and(|results| results.contains(&true))
+    };
+    if any_lock(RobustMutex::forbid_bias) {
+        tokio::time::sleep(STORE_DELAY).await;
+    }
+    let end = Instant::now() + BIAS_TIMEOUT;
+    while any_lock(RobustMutex::is_held_by_bias) {
+        if Instant::now() > end {
+            let why = "another process is stopped in the middle of a call on this socket";
+            return Err(RefusalCode::Resources.because(why));
+        }
+        tokio::time::sleep(STORE_DELAY).await;
+    }
+    Ok(())
 }
 
 fn answer(

@@ -6,6 +6,7 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use rds_ipc::control::{DetailedReport, EventKind, GroupReport, Refusal, RefusalCode, Report};
+use rds_ipc::shm::RobustMutex;
 use rds_proto::connection::{Connection, State};
 use rds_proto::{ConnKey, Failure, TransportKind};
 use rds_transport_tls::FileKind;
@@ -114,6 +115,12 @@ impl Engine {
     pub fn socket_files(&mut self, number: SocketNumber) -> Result<[OwnedFd; 3], Refusal> {
         let files = self.cx.folder.open_for_client(number.0);
         files.map_err(|e| drops::out_of_resources(&mut self.cx, "open a socket's files", &e))
+    }
+
+    /// The locks between a socket's threads and processes, which the daemon never takes.
+    pub(crate) fn locks(&self, number: SocketNumber) -> Result<[&RobustMutex; 2], Refusal> {
+        let client = &self.tables.sockets[self.open_id(number)?].client;
+        Ok([&client.send_lock, &client.receive_lock])
     }
 
     /// Binds, and returns the address with its port.

@@ -197,6 +197,7 @@ impl Engine {
         if !links.prepare_to_sleep() {
             return None;
         }
+        peers.postpone_needless(cx.now);
         let deadlines =
             [sockets.deadline(), peers.deadline(), links.deadline(), coalescer.deadline()];
         sockets.expect_doorbells();

@@ -226,6 +226,18 @@ impl Peers {
         Some(id)
     }
 
+    /// Puts off the first wake-ups, if their timers have been stopped since. A sleep would otherwise
+    /// end for every acknowledgement that has gone with an answer.
+    pub(crate) fn postpone_needless(&mut self, now: Time) {
+        while let Some(&(at, id)) = self.timers.first()
+            && self.rows[id].deadline().is_none_or(|due| due > at)
+        {
+            self.timers.pop_first();
+            self.rows[id].scheduled = None;
+            self.schedule(id, now);
+        }
+    }
+
     pub(crate) fn deadline(&self) -> Option<Time> {
         [
             self.timers.first().map(|&(at, _)| at),

@@ -2,12 +2,17 @@
 //!
 //! After a message has moved, the daemon spins for up to `spin.max`, yielding between turns. The
 //! application that the message was for may be waiting for this very core.
+//!
+//! What the daemon waits for depends on which way the message went. On a quiet client's host a
+//! message that has gone out is soon answered, and one that has come in is followed by a pause. On
+//! the server's it is the other way round. So each way has a backoff of its own.
 
 use std::time::{Duration, Instant};
 
-use rds_ipc::Spinner;
+use rds_ipc::{Backoff, Spinner};
 use rds_proto::Time;
 
+use crate::counters::Counters;
 use crate::engine::Engine;
 
 /// While the engine is busy, the daemon's other tasks get a turn this often.
@@ -20,8 +25,12 @@ const YIELD_AFTER: u64 = 512 << 10;
 #[derive(Default)]
 pub(super) struct Pace {
     spinner: Spinner,
-    /// When the present spin gives up.
-    spin_until: Option<Instant>,
+    /// For turns that have moved no message, some out, some in, and some each way.
+    backoffs: [Backoff; 4],
+    /// The messages that had been sent and received after the last turn that moved anything.
+    counts: [u64; 2],
+    /// When the present spin gives up, and which backoff it is for.
+    spin: Option<(Instant, usize)>,
     /// The bytes that the engine had moved after the last turn, and at the last yield.
     volume: u64,
     yielded_at: u64,
@@ -35,16 +44,17 @@ impl Pace {
         loop {
             let moved = engine.turn();
             // A spin fails only if a turn that began after its end still found nothing.
-            if self.spin_until.take_if(|until| moved || began >= *until).is_some() {
-                self.spinner.record(moved);
+            if let Some((_, way)) = self.spin.take_if(|(until, _)| moved || began >= *until) {
+                self.backoffs[way].record(moved);
             }
             let (now, last) = (Instant::now(), began >= end);
             began = now;
             if moved {
-                let budget = self.spinner.budget(engine.config().spin.max, now);
-                self.spin_until = (!budget.is_zero()).then(|| now + budget);
+                let (way, limit) = (self.way(engine.counters()), engine.config().spin.max);
+                let spins = self.backoffs[way].should_spin() && self.spinner.may_yield(now);
+                self.spin = (spins && !limit.is_zero()).then(|| (now + limit, way));
             }
-            if self.spin_until.is_some() {
+            if self.spin.is_some() {
                 if !self.keeps_core(engine.counters().volume()) {
                     began = self.spinner.yield_core(now);
                 }
@@ -55,6 +65,13 @@ impl Pace {
                 return None;
             }
         }
+    }
+
+    /// The index of the backoff for the turn that has just ended.
+    fn way(&mut self, counters: &Counters) -> usize {
+        let now = [counters.send_messages, counters.recv_messages];
+        let before = std::mem::replace(&mut self.counts, now);
+        usize::from(now[0] != before[0]) + 2 * usize::from(now[1] != before[1])
     }
 
     /// Whether a stream is flowing that has not had the core for long yet.

@@ -21,6 +21,8 @@ const FEATURES: u64 = DaemonPage::EXPIRY
     | DaemonPage::PEER_NOTICES
     | DaemonPage::COMPLETIONS
     | DaemonPage::OPERATIONS
+    | DaemonPage::BIASED_LOCKS
+    | DaemonPage::PINS
     | DaemonPage::MAILBOX;
 
 /// Who is at the other end of a control connection.

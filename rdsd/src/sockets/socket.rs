@@ -261,6 +261,7 @@ impl Socket {
         let head = &self.client.send_head;
         let marked = send.is_trimming()
             || (is_underused(send, self.send.tail, before.0) || self.has_stray_pages(send))
+                && !send.is_pinned()
                 && head.compare_exchange(send.0, send.trimming().0, SeqCst, Relaxed).is_ok();
         if marked {
             self.client.discard_from(ClientPage::IDLE_LEN);

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU8, compiler_fence, fence};
+use std::time::Duration;
 
 use rustix::thread::{MembarrierCommand, NanosleepRelativeResult, membarrier, nanosleep};
 use rustix::time::Timespec;
@@ -16,11 +17,12 @@ const WITHDRAWN: u8 = 2;
 const SYMMETRIC: u8 = 3;
 
 /// Far longer than a processor keeps a store to itself.
-const STORE_DELAY: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
+pub const STORE_DELAY: Duration = Duration::from_millis(10);
 
 static MODE: AtomicU8 = AtomicU8::new(UNTRIED);
 
-/// Call before registering a socket. A `fork` child inherits the effect.
+/// Makes light fences free. Call it before the first of them, or never: it can take some
+/// milliseconds in a process that has threads. A `fork` child inherits the effect.
 pub fn prepare() {
     if MODE.load(SeqCst) == UNTRIED {
         let works = membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok();
@@ -42,12 +44,17 @@ pub fn heavy() {
         // A seccomp filter has been installed since the first socket.
         ASYMMETRIC | WITHDRAWN => {
             MODE.store(WITHDRAWN, SeqCst);
-            let mut left = STORE_DELAY;
-            while let NanosleepRelativeResult::Interrupted(rest) = nanosleep(&left) {
-                left = rest;
-            }
+            sleep(STORE_DELAY);
             MODE.store(SYMMETRIC, SeqCst);
         }
         _ => {}
+    }
+}
+
+/// Sleeps through signals, and is no cancellation point.
+pub(super) fn sleep(time: Duration) {
+    let mut left = Timespec::try_from(time).unwrap_or_default();
+    while let NanosleepRelativeResult::Interrupted(rest) = nanosleep(&left) {
+        left = rest;
     }
 }
