@@ -104,6 +104,8 @@ counters! {
     link_writes,
     /// Those of them that were zero-copy sends.
     link_loans,
+    /// Those of them that had short messages packed into bundles.
+    link_bundled_writes,
     /// Sockets made.
     sockets_opened,
     /// Sockets taken over from an earlier daemon.

@@ -43,21 +43,6 @@ pub(super) struct Bias {
     revocations: AtomicU16,
 }
 
-/// The owner is inside.
-#[derive(Debug)]
-pub(super) struct Inside<'a> {
-    word: &'a AtomicU32,
-    _watched: Pending,
-}
-
-impl Drop for Inside<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        // Releases what the owner did to whoever waits in `revoke`.
-        self.word.store(0, Release);
-    }
-}
-
 impl Bias {
     pub(super) fn allow(&self) {
         self.owner.store(ALLOWED, Relaxed);
@@ -79,18 +64,30 @@ impl Bias {
         self.inside.load(Relaxed) == thread.id() && self.owner.load(Relaxed) & !FLAGS == thread.name
     }
 
-    /// The owner's way in.
+    /// The owner's way in. Pass the result to [`Self::leave`].
     #[inline(always)]
-    pub(super) fn enter(&self) -> Option<Inside<'_>> {
+    pub(super) fn enter(&self) -> Option<Pending> {
         let thread = Thread::current()?;
-        let is_granted = || self.owner.load(Acquire) == thread.name | FLAGS;
-        if !is_granted() || self.inside.load(Relaxed) != 0 {
+        let (pending, is_granted) =
+            (thread.pending(), || self.owner.load(Acquire) == thread.name | FLAGS);
+        if !is_granted() || self.inside.load(Relaxed) != 0 || !pending.is_free() {
             return None;
         }
-        let inside = Inside { word: &self.inside, _watched: thread.watch(&self.inside) };
+        pending.watch(&self.inside);
         self.inside.store(thread.id(), Relaxed);
         fences::light();
-        is_granted().then_some(inside)
+        if is_granted() {
+            return Some(pending);
+        }
+        self.leave(pending);
+        None
+    }
+
+    #[inline(always)]
+    pub(super) fn leave(&self, pending: Pending) {
+        // Releases what the owner did to whoever waits in `revoke`.
+        self.inside.store(0, Release);
+        pending.clear();
     }
 
     /// For one who has just taken the mutex: keeps the owner out. Returns whether that died inside,

@@ -3,11 +3,10 @@
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
-use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 
-use super::bias::{Bias, Inside};
-use super::thread::Thread;
+use super::bias::Bias;
+use super::thread::{Pending, Thread};
 
 /// A process-shared `pthread` mutex that survives its holder's death. A thread that takes it
 /// briefly, time after time, comes to do so without an atomic instruction.
@@ -23,24 +22,15 @@ unsafe impl Sync for RobustMutex {}
 /// Holds a [`RobustMutex`].
 #[derive(Debug)]
 pub struct RobustGuard<'a> {
-    _held: Held<'a>,
+    mutex: &'a RobustMutex,
+    /// It is held by the bias. This also keeps the guard on its thread.
+    biased: Option<Pending>,
+    earns_bias: bool,
     /// The previous holder died, perhaps halfway through a change.
     pub inherited: bool,
-    same_thread: PhantomData<*const ()>,
 }
 
-#[derive(Debug)]
-enum Held<'a> {
-    Biased { _inside: Inside<'a> },
-    Locked(Locked<'a>),
-}
-
-/// Holds the `pthread` mutex itself.
-#[derive(Debug)]
-struct Locked<'a> {
-    mutex: &'a RobustMutex,
-    earns_bias: bool,
-}
+type Lock = unsafe extern "C" fn(*mut libc::pthread_mutex_t) -> libc::c_int;
 
 impl RobustMutex {
     /// Prepares a mutex that nobody else can see yet.
@@ -78,47 +68,42 @@ impl RobustMutex {
     /// `None` if this thread holds it already, as a signal handler's thread may.
     #[inline]
     pub fn lock(&self) -> Option<RobustGuard<'_>> {
-        self.acquire(libc::pthread_mutex_lock, true)
+        let inherited = self.acquire(libc::pthread_mutex_lock, true)?;
+        Some(RobustGuard { mutex: self, biased: None, earns_bias: false, inherited })
     }
 
     /// The same, for a holder that neither waits nor takes any other robust lock meanwhile. Only
     /// then would its death be noticed under the bias.
+    // The guard is put together here, from scalars, so that it stays in registers.
     #[inline(always)]
     pub(crate) fn lock_briefly(&self) -> Option<RobustGuard<'_>> {
-        match self.1.enter() {
-            Some(_inside) => Some(RobustGuard::new(Held::Biased { _inside }, false)),
-            None => self.lock_and_count(),
-        }
-    }
-
-    #[inline(never)]
-    fn lock_and_count(&self) -> Option<RobustGuard<'_>> {
-        let mut guard = self.lock()?;
-        if let Held::Locked(locked) = &mut guard._held {
-            // SAFETY: this thread has just locked it.
-            locked.earns_bias = self.1.count(|| unsafe { Thread::identify(self.0.get()) });
-        }
-        Some(guard)
+        let biased = self.1.enter();
+        let (inherited, earns_bias) =
+            if biased.is_some() { (false, false) } else { self.acquire_and_count()? };
+        Some(RobustGuard { mutex: self, biased, earns_bias, inherited })
     }
 
     /// `None` if any thread holds it.
     pub(crate) fn try_lock(&self) -> Option<RobustGuard<'_>> {
-        self.acquire(libc::pthread_mutex_trylock, false)
+        let inherited = self.acquire(libc::pthread_mutex_trylock, false)?;
+        Some(RobustGuard { mutex: self, biased: None, earns_bias: false, inherited })
     }
 
+    #[inline(never)]
+    fn acquire_and_count(&self) -> Option<(bool, bool)> {
+        let inherited = self.acquire(libc::pthread_mutex_lock, true)?;
+        // SAFETY: this thread has just locked it.
+        Some((inherited, self.1.count(|| unsafe { Thread::identify(self.0.get()) })))
+    }
+
+    /// Locks the `pthread` mutex, and keeps the bias's owner out. Returns whether a holder has died.
     #[inline]
-    fn acquire(
-        &self,
-        lock: unsafe extern "C" fn(*mut libc::pthread_mutex_t) -> libc::c_int,
-        may_wait: bool,
-    ) -> Option<RobustGuard<'_>> {
-        let thread = Thread::current();
-        if thread.is_some_and(|thread| self.1.is_entered_by(thread)) {
+    fn acquire(&self, lock: Lock, may_wait: bool) -> Option<bool> {
+        if Thread::current().is_some_and(|thread| self.1.is_entered_by(thread)) {
             return None;
         }
-        let _pending = thread.map(Thread::save_pending);
         // SAFETY: the socket's creator initialised it.
-        let inherited = match unsafe { lock(self.0.get()) } {
+        let inherited = match Thread::keeping_pending(|| unsafe { lock(self.0.get()) }) {
             0 => false,
             libc::EOWNERDEAD => {
                 // SAFETY: this thread now holds it.
@@ -127,27 +112,29 @@ impl RobustMutex {
             }
             _ => return None,
         };
-        let locked = Locked { mutex: self, earns_bias: false };
-        let owner_died = self.1.revoke(inherited, may_wait)?;
-        Some(RobustGuard::new(Held::Locked(locked), inherited || owner_died))
+        let owner_died = self.1.revoke(inherited, may_wait);
+        if owner_died.is_none() {
+            self.release(false);
+        }
+        Some(owner_died? || inherited)
     }
-}
 
-impl<'a> RobustGuard<'a> {
-    #[inline(always)]
-    fn new(held: Held<'a>, inherited: bool) -> Self {
-        Self { _held: held, inherited, same_thread: PhantomData }
-    }
-}
-
-impl Drop for Locked<'_> {
     #[inline(never)]
-    fn drop(&mut self) {
-        let _pending = Thread::current().map(Thread::save_pending);
-        if self.earns_bias {
-            self.mutex.1.grant();
+    fn release(&self, earns_bias: bool) {
+        if earns_bias {
+            self.1.grant();
         }
         // SAFETY: this thread locked it.
-        unsafe { libc::pthread_mutex_unlock(self.mutex.0.get()) };
+        Thread::keeping_pending(|| unsafe { libc::pthread_mutex_unlock(self.0.get()) });
+    }
+}
+
+impl Drop for RobustGuard<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        match self.biased {
+            Some(pending) => self.mutex.1.leave(pending),
+            None => self.mutex.release(self.earns_bias),
+        }
     }
 }

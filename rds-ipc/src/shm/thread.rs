@@ -50,12 +50,9 @@ pub(super) struct Thread {
     list: NonNull<RobustList>,
 }
 
-/// Puts back the pending entry that there was before. A signal handler must leave it as it was.
-#[derive(Debug)]
-pub(super) struct Pending {
-    list: NonNull<RobustList>,
-    before: usize,
-}
+/// The calling thread's pending entry.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Pending(NonNull<RobustList>);
 
 impl Thread {
     /// `None` until [`Thread::identify`] has worked in this process.
@@ -113,36 +110,55 @@ impl Thread {
         mark.is_some_and(|mark| mark.load(Relaxed) == name >> MARK_SHIFT)
     }
 
-    /// Has the kernel mark `word` if the thread dies with its id there, until the result is dropped.
     #[inline(always)]
-    pub(super) fn watch(self, word: &AtomicU32) -> Pending {
-        let pending = self.save_pending();
-        pending.set(word.as_ptr().addr() + ENTRY_OFFSET);
-        pending
+    pub(super) fn pending(self) -> Pending {
+        Pending(self.list)
     }
 
-    /// For use around a call on a robust mutex, which clears the entry.
-    #[inline(always)]
-    pub(super) fn save_pending(self) -> Pending {
-        // SAFETY: the list lasts as long as the thread, which a `Thread` cannot leave.
-        Pending { list: self.list, before: unsafe { self.list.as_ref() }.pending.load(Relaxed) }
+    /// Runs a call on a robust mutex, which clears the pending entry, and puts the entry back. A
+    /// signal handler must leave it as it was.
+    #[inline]
+    pub(super) fn keeping_pending<R>(call: impl FnOnce() -> R) -> R {
+        let before = Self::current().map(|thread| (thread.pending(), thread.pending().get()));
+        let result = call();
+        before.inspect(|&(pending, entry)| pending.set(entry));
+        result
     }
 }
 
 impl Pending {
     #[inline(always)]
-    fn set(&self, entry: usize) {
+    fn entry(&self) -> &AtomicUsize {
+        // SAFETY: the list lasts as long as the thread, which a `Pending` cannot leave.
+        unsafe { &(*self.0.as_ptr()).pending }
+    }
+
+    #[inline(always)]
+    fn get(self) -> usize {
+        self.entry().load(Relaxed)
+    }
+
+    #[inline(always)]
+    fn set(self, entry: usize) {
         compiler_fence(SeqCst);
-        // SAFETY: as in `save_pending`.
-        unsafe { self.list.as_ref() }.pending.store(entry, Relaxed);
+        self.entry().store(entry, Relaxed);
         compiler_fence(SeqCst);
     }
-}
 
-impl Drop for Pending {
     #[inline(always)]
-    fn drop(&mut self) {
-        self.set(self.before);
+    pub(super) fn is_free(self) -> bool {
+        self.get() == 0
+    }
+
+    /// Has the kernel mark `word` if the thread dies with its id there.
+    #[inline(always)]
+    pub(super) fn watch(self, word: &AtomicU32) {
+        self.set(word.as_ptr().addr() + ENTRY_OFFSET);
+    }
+
+    #[inline(always)]
+    pub(super) fn clear(self) {
+        self.set(0);
     }
 }
 

@@ -85,6 +85,7 @@ impl Connection {
             lanes: true,
             reads_hidden: true,
             operations: true,
+            bundles: true,
             tls,
             lane,
             path,

@@ -58,6 +58,12 @@ impl Connection {
         }
     }
 
+    /// Whether a frame is a [bundle](crate::wire::bundle), whose messages are each judged instead.
+    #[inline]
+    pub fn is_bundle(&self, header: &Header) -> bool {
+        header.is_bundle() && self.durable.peer == Peer::Rdsd
+    }
+
     /// Judges a whole frame whose header has passed [`Header::check`].
     #[inline]
     pub fn handle_frame(&mut self, link: LinkId, header: &Header, now: Time) -> Verdict {

@@ -57,6 +57,12 @@ impl Connection {
             && self.durable.synchronised
     }
 
+    /// Whether it is up, with an rdsd that reads [bundles](crate::wire::bundle).
+    #[inline]
+    pub fn takes_bundles(&self) -> bool {
+        self.session.is_some() && self.offer.bundles
+    }
+
     /// Prepares the messages with sequences `first` to `last` for writing. `urgent` asks for a
     /// prompt acknowledgement.
     #[inline]

@@ -19,6 +19,7 @@ const LANES: u8 = 2;
 const READS_HIDDEN: u8 = 4;
 const TLS: u8 = 8;
 const OPERATIONS: u8 = 16;
+const BUNDLES: u8 = 32;
 
 /// The two ways to write a greeting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,6 +53,8 @@ pub struct Offer {
     pub tls: bool,
     /// It takes and answers [operations](crate::operation).
     pub operations: bool,
+    /// It reads [bundles](super::bundle).
+    pub bundles: bool,
     /// The lane that this TCP link is for. Zero on RDMA, whose handshake has named it.
     pub lane: u8,
     /// The path that this TCP link is for.
@@ -109,6 +112,7 @@ impl Offer {
             reads_hidden: abilities & READS_HIDDEN != 0,
             tls: abilities & TLS != 0,
             operations: abilities & OPERATIONS != 0,
+            bundles: abilities & BUNDLES != 0,
             lane: lane.unwrap_or(padded_lane),
             path: if paths > 0 { path } else { 0 },
             paths: paths.min(MAX_PATHS),
@@ -135,5 +139,6 @@ impl Offer {
             | (u8::from(self.reads_hidden) * READS_HIDDEN)
             | (u8::from(self.tls) * TLS)
             | (u8::from(self.operations) * OPERATIONS)
+            | (u8::from(self.bundles) * BUNDLES)
     }
 }

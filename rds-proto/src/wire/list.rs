@@ -13,6 +13,7 @@ pub(super) const NUMBERED_PATHS: u8 = 8;
 pub(super) const RDSD: u8 = 0x52;
 pub(crate) const GRANT: u8 = 0x53;
 pub(crate) const IDLE_INTERVAL: u8 = 0x54;
+pub(super) const BUNDLE: u8 = 0x55;
 
 /// The type and place of each extension, up to the end, an unknown type or a truncated body.
 fn walk(space: [u8; 16]) -> impl Iterator<Item = (u8, Range<usize>)> {
@@ -20,6 +21,7 @@ fn walk(space: [u8; 16]) -> impl Iterator<Item = (u8, Range<usize>)> {
     std::iter::from_fn(move || {
         let kind = *space.get(at)?;
         let size = match kind {
+            BUNDLE => 0,
             NUMBERED_PATHS => 1,
             PATHS => 2,
             1 | RDMA | GENERATION | CAPABILITIES | IDLE_INTERVAL => 4,

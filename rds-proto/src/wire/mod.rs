@@ -1,5 +1,6 @@
 //! The 48-byte header and its extensions, as `docs/wire.md` describes them.
 
+pub mod bundle;
 mod extensions;
 mod greeting;
 mod list;

@@ -7,6 +7,7 @@ use rds_ipc::shm::record::Incoming;
 use rds_proto::ConnKey;
 use rds_proto::connection::{Connection, Undelivered};
 use rds_proto::operation::Cookie;
+use rds_proto::wire::bundle::Bundle;
 use rds_proto::wire::{HEADER_LEN, Header, PING_PORT};
 
 use super::Context;
@@ -213,6 +214,32 @@ pub(crate) fn alike<'a>(
     }
     *bytes = rest;
     Alike { last, messages, bytes: payload }
+}
+
+/// The same for the rest of a bundle, whose last message was just delivered. Returns how many
+/// messages it took, and their payload.
+#[inline(never)]
+pub(crate) fn bundled(
+    sockets: &mut Sockets,
+    txn: &mut Txn,
+    counters: &mut Counters,
+    arrival: &Arrival,
+    bundle: &mut Bundle<'_>,
+) -> (u64, u64) {
+    let Some((_, target)) = arrival.target else { return (0, 0) };
+    let (target, prefix) = (arrival.limit(target), arrival.prefix);
+    let socket = sockets.edit(target.socket, txn);
+    let (mut taken, mut rest, mut messages, mut bytes) = (*bundle, *bundle, 0, 0);
+    while let Some(payload) = rest.next()
+        && !socket.receive.is_capped(target)
+        && socket.receive.push(socket.page, target.tail, &prefix, payload)
+    {
+        (taken, messages, bytes) = (rest, messages + 1, bytes + payload.len());
+    }
+    *bundle = taken;
+    counters.count_received(messages as u64, bytes as u64);
+    socket.receive.ledger.arrived(arrival.conn, messages * HEADER_LEN + bytes);
+    (messages as u64, bytes as u64)
 }
 
 /// A message from this host has found no socket.

@@ -1,6 +1,7 @@
 //! From a link's bytes to frames, and from each frame to whatever it is for.
 
 use rds_proto::connection::Verdict;
+use rds_proto::wire::bundle::Bundle;
 use rds_proto::wire::{HEADER_LEN, Header};
 use rds_proto::{Failure, PathKey};
 
@@ -168,11 +169,22 @@ fn dispatch(
         };
         let (payload, mut rest) = bytes[HEADER_LEN..].split_at_checked(len)?;
         let mut conn = tables.peers.edit(id, txn);
+        let (ends, from) = (conn.protocol.key(), (id, conn.protocol.has_grants()));
+        let begin = |cx: &Context| Arrival::new(ends, from, last_chance, cx);
+        if conn.protocol.is_bundle(header) {
+            let arrival = arrival.get_or_insert_with(|| begin(cx));
+            if let Err(stop) = take_bundle(tables, txn, cx, key, arrival, header, payload) {
+                return Some(stop);
+            }
+            *bytes = rest;
+            if txn.is_full() {
+                return Some(Progress::More);
+            }
+            continue;
+        }
         match conn.protocol.handle_frame(link, header, cx.now) {
             Verdict::Deliver => {
-                let (key, from) = (conn.protocol.key(), (id, conn.protocol.has_grants()));
-                let arrival =
-                    arrival.get_or_insert_with(|| Arrival::new(key, from, last_chance, cx));
+                let arrival = arrival.get_or_insert_with(|| begin(cx));
                 if !take_message(tables, txn, cx, id, arrival, header, payload) {
                     return Some(Progress::Paused(header.destination.get()));
                 }
@@ -207,6 +219,44 @@ fn dispatch(
             return Some(Progress::More);
         }
     }
+}
+
+/// Delivers the messages of a bundle. One that stops halfway is presented again from its start.
+#[inline(never)]
+fn take_bundle(
+    tables: &mut Tables,
+    txn: &mut Txn,
+    cx: &mut Context,
+    key: LinkKey,
+    arrival: &mut Arrival,
+    frame: &Header,
+    payload: &[u8],
+) -> Result<(), Progress> {
+    let Link { kind, id: link, conn: id, .. } = tables.links[key];
+    let malformed = || {
+        let detail = format_args!("a bundle is malformed ({frame:?})");
+        Progress::Failed(kind.bad_header_reason().with(detail))
+    };
+    let mut bundle = Bundle::new(frame, payload).ok_or_else(malformed)?;
+    while let Some(payload) = bundle.next() {
+        let header = Header { len: (payload.len() as u32).into(), ..bundle.last_header() };
+        match tables.peers.edit(id, txn).protocol.handle_frame(link, &header, cx.now) {
+            Verdict::Deliver => {}
+            Verdict::Duplicate => continue,
+            Verdict::Defer => return Err(Progress::Deferred),
+            Verdict::Abandon => return Err(Progress::Abandoned),
+            Verdict::Answer | Verdict::Map | Verdict::Done => return Err(malformed()),
+        }
+        if !take_message(tables, txn, cx, id, arrival, &header, payload) {
+            return Err(Progress::Paused(header.destination.get()));
+        }
+        let (messages, bytes) =
+            deliver::bundled(&mut tables.sockets, txn, &mut cx.counters, arrival, &mut bundle);
+        let conn = tables.peers.edit(id, txn);
+        conn.traffic.received.add(messages, bytes);
+        conn.protocol.handle_consumed(link, &bundle.last_header());
+    }
+    if bundle.is_empty() { Ok(()) } else { Err(malformed()) }
 }
 
 fn take_map(tables: &mut Tables, cx: &Context, id: ConnId, map: &[u8]) {

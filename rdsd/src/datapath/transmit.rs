@@ -9,7 +9,7 @@ use rds_proto::transport::LinkId;
 
 use super::Context;
 use crate::links::Links;
-use crate::peers::Peers;
+use crate::peers::{Conn, Peers};
 use crate::sockets::Sockets;
 use crate::state::{Committed, Txn};
 use crate::table::{ConnId, LinkKey};
@@ -39,8 +39,7 @@ pub(crate) fn prepare(
         return None;
     }
     let conn = &peers[id];
-    let owes_control = conn.owes_map || conn.protocol().owes_control();
-    if conn.is_all_written() && !owes_control && links[link].outbox.is_empty() {
+    if conn.is_all_written() && !conn.owes_control() && links[link].outbox.is_empty() {
         return None;
     }
     // First, as an acknowledgement that goes with a message needs no frame of its own.
@@ -91,12 +90,36 @@ pub(crate) fn write(
     Write { conn: id, link, segments }: Write,
 ) -> Result<(), (LinkId, Failure)> {
     let conn = &mut peers[id];
+    let wrote = match cx.heuristics.bundler.is_worthwhile(conn) {
+        true => write_packed(committed, conn, links, cx, link, segments),
+        false => write_as_stored(committed, conn, links, cx, link, segments),
+    };
+    let wrote = wrote.map_err(|failure| (links[link].id, failure))?;
+    cx.counters.link_writes += u64::from(wrote);
+
+    // A ping to a kernel waits until the log is written, so it may be possible only now.
+    if !links[link].blocked && (conn.has_writable() || wrote && conn.owes_control()) {
+        peers.pending.add(id);
+    }
+    Ok(())
+}
+
+/// Gives the link the log's own bytes. Returns whether there were any.
+#[inline]
+fn write_as_stored(
+    committed: &Committed<'_>,
+    conn: &mut Conn,
+    links: &mut Links,
+    cx: &mut Context,
+    link: LinkKey,
+    segments: Stamped,
+) -> Result<bool, Failure> {
     // A request for room goes by itself, rather than make a long write a copy.
     if !links[link].outbox.is_empty()
         && conn.cursor().offset() == 0
         && cx.heuristics.zero_copy.is_worthwhile(conn, &links[link], segments)
     {
-        links.flush_outbox(committed, link).map_err(|failure| (links[link].id, failure))?;
+        links.flush_outbox(committed, link)?;
     }
     let zero_copy = cx.heuristics.zero_copy.decide(conn, &links[link], segments);
     let mut control = std::mem::take(&mut links[link].outbox);
@@ -106,18 +129,46 @@ pub(crate) fn write(
         0 => Ok(0),
         _ => links.write(committed, link, &slices[..count], zero_copy),
     };
-    cx.counters.link_writes += u64::from(count > 0);
     cx.counters.link_loans += u64::from(zero_copy);
     let result = written.map(|written| conn.advance(&mut control, segments, written));
     links[link].outbox = control;
-    result.map_err(|failure| (links[link].id, failure))?;
+    result.map(|()| count > 0)
+}
 
-    // A ping to a kernel waits until the log is written, so it may be possible only now.
-    let owes_control = count > 0 && (conn.owes_map || conn.protocol().owes_control());
-    if !links[link].blocked && (conn.has_writable() || owes_control) {
-        peers.pending.add(id);
+/// The same with bundles. They cannot be resumed from the log, so all that was packed counts as
+/// written, and the link's outbox keeps what it had no room for.
+#[inline(never)]
+fn write_packed(
+    committed: &Committed<'_>,
+    conn: &mut Conn,
+    links: &mut Links,
+    cx: &mut Context,
+    link: LinkKey,
+    segments: Stamped,
+) -> Result<bool, Failure> {
+    let mut outbox = std::mem::take(&mut links[link].outbox);
+    let mut slices = [IoSlice::new(&[]); MAX_SEGMENTS + 1];
+    // The connection's own frames get only into an empty outbox, and must not wait for a stream.
+    let segments = match !outbox.is_empty() && conn.owes_control() {
+        true => conn.cursor().stamp_nothing(),
+        false => segments,
+    };
+    let count = conn.gather(&[], segments, &mut slices);
+    let (packed, taken) = cx.heuristics.bundler.pack(&slices[..count]);
+    let written = match outbox.len() + packed.len() {
+        0 => 0,
+        _ => links.write(committed, link, &[IoSlice::new(&outbox), IoSlice::new(packed)], false)?,
+    };
+    let own = written.min(outbox.len());
+    outbox.drain(..own);
+    // A link that has not even taken its outbox gets no more, which keeps that small.
+    if outbox.is_empty() {
+        conn.advance(&mut outbox, segments, taken);
+        outbox.extend(&packed[written - own..]);
     }
-    Ok(())
+    cx.counters.link_bundled_writes += u64::from(taken > 0);
+    links[link].outbox = outbox;
+    Ok(written > 0)
 }
 
 /// Tells a connection what the peer's TCP has acknowledged on its primary link.

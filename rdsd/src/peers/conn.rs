@@ -331,6 +331,12 @@ impl Conn {
         self.cursor.advance(&mut self.protocol, &self.log, control, ready, written);
     }
 
+    /// Whether it may have frames of its own to write.
+    #[inline]
+    pub(crate) fn owes_control(&self) -> bool {
+        self.owes_map || self.protocol.owes_control()
+    }
+
     /// See [`SendCursor::flight`].
     pub(crate) fn flight(&self, written: u64, in_flight: usize, control: &[u8]) -> Flight {
         self.cursor.flight(&self.protocol, &self.log, written, in_flight, control)

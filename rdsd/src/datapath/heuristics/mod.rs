@@ -3,6 +3,7 @@
 //! Each is one module, and can be turned off so that `make bench` can measure what it gains. One
 //! that gains less than a tenth on every row of the benchmark is to be deleted.
 
+mod bundling;
 mod busy_poll;
 mod coalescing;
 mod grace;
@@ -25,6 +26,7 @@ pub(crate) enum Heuristic {
     Sorter,
     ZeroCopy,
     DirectPlacement,
+    Bundling,
 }
 
 #[derive(Debug)]
@@ -35,6 +37,7 @@ pub(crate) struct Heuristics {
     pub(crate) sorter: sorter::Sorter,
     pub(crate) zero_copy: zero_copy::ZeroCopy,
     pub(crate) placement: placement::DirectPlacement,
+    pub(crate) bundler: bundling::Bundler,
 }
 
 impl Heuristics {
@@ -47,6 +50,7 @@ impl Heuristics {
             sorter: sorter::Sorter::new(on(Heuristic::Sorter)),
             zero_copy: zero_copy::ZeroCopy::new(on(Heuristic::ZeroCopy)),
             placement: placement::DirectPlacement::new(on(Heuristic::DirectPlacement)),
+            bundler: bundling::Bundler::new(on(Heuristic::Bundling)),
         }
     }
 }

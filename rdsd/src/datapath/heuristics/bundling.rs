@@ -1,0 +1,77 @@
+//! Writing runs of short messages as [bundles](rds_proto::wire::bundle).
+//!
+//! A header is most of a short message's frame, and TCP, TLS and the peer all pay by the byte. The
+//! log keeps a header for each message, so it can go to any peer, and is packed on its way out.
+
+use std::io::IoSlice;
+
+use rds_proto::wire::{HEADER_LEN, bundle};
+
+use crate::peers::Conn;
+use crate::state::MAX_SEGMENT;
+
+/// Packing pays for a segment with this many messages,
+const MANY: usize = 8;
+/// of up to this size on average.
+const SHORT: usize = 256;
+/// A write takes no more segments once it has this many bytes. What the link has no room for must
+/// be kept in its outbox.
+const ENOUGH: usize = 48 << 10;
+
+#[derive(Debug)]
+pub(crate) struct Bundler {
+    enabled: bool,
+    packed: Vec<u8>,
+}
+
+impl Bundler {
+    pub(super) fn new(enabled: bool) -> Self {
+        Self { enabled, packed: Vec::new() }
+    }
+
+    /// Whether to pack the connection's next write.
+    #[inline]
+    pub(crate) fn is_worthwhile(&self, conn: &Conn) -> bool {
+        let next = || conn.log().segment(conn.cursor().position());
+        self.enabled
+            && conn.protocol().takes_bundles()
+            && conn.cursor().offset() == 0
+            && next().is_some_and(|segment| {
+                let count = segment.count() as usize;
+                count >= MANY && segment.frames.len() <= count * (HEADER_LEN + SHORT)
+            })
+    }
+
+    /// Packs the first of some slices of whole frames. Returns the result, and how many bytes of
+    /// the slices it stands for.
+    pub(crate) fn pack(&mut self, slices: &[IoSlice<'_>]) -> (&[u8], usize) {
+        let (mut len, mut taken) = (0, 0);
+        for frames in slices {
+            if len >= ENOUGH || frames.len() > 2 * MAX_SEGMENT && taken > 0 {
+                break;
+            }
+            self.packed.resize(self.packed.len().max(len + frames.len()), 0);
+            len += bundle::pack(frames, &mut self.packed[len..]);
+            taken += frames.len();
+        }
+        (&self.packed[..len], taken)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::datapath::heuristics::Heuristic;
+    use crate::sim::burst::Burst;
+
+    #[test]
+    fn only_many_short_messages_for_an_rdsd_are_bundled() {
+        let (burst, writes) =
+            (Burst::of(100, 64), |burst: Burst| burst.run()["link_bundled_writes"]);
+        assert!(writes(burst) > 0);
+        assert_eq!(writes(Burst { len: SHORT + 1, ..burst }), 0);
+        assert_eq!(writes(Burst { rounds: 7, ..burst }), 0);
+        assert_eq!(writes(Burst { linux: true, ..burst }), 0);
+        assert_eq!(writes(Burst { without: Some(Heuristic::Bundling), ..burst }), 0);
+    }
+}
