@@ -4,6 +4,7 @@ use std::ffi::c_void;
 use std::{ptr, slice};
 
 use libc::{c_int, socklen_t};
+use rds_client::ipc::shm::copy_bytes;
 use rustix::io::Errno;
 
 use crate::Result;
@@ -119,13 +120,11 @@ impl<T: Plain> User<T> {
 }
 
 impl User<u8> {
-    #[inline]
+    #[inline(always)]
     pub fn write_bytes(self, bytes: &[u8]) -> Result<()> {
         if !bytes.is_empty() {
             // SAFETY: the program vouches for the memory, and has no pointer to the library's.
-            unsafe {
-                ptr::copy_nonoverlapping(bytes.as_ptr(), self.check(bytes.len())?, bytes.len())
-            };
+            unsafe { copy_bytes(bytes.as_ptr(), self.check(bytes.len())?, bytes.len()) };
         }
         Ok(())
     }

@@ -102,6 +102,8 @@ counters! {
     link_long_reads,
     /// Writes to links.
     link_writes,
+    /// Those of them that were long, as in a stream.
+    link_long_writes,
     /// Those of them that were zero-copy sends.
     link_loans,
     /// Those of them that had short messages packed into bundles.
@@ -153,5 +155,6 @@ impl Counters {
             + self.rdma_served
             + self.send_acknowledged
             + self.link_long_reads
+            + self.link_long_writes
     }
 }

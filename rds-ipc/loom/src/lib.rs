@@ -4,6 +4,8 @@
 
 use loom::sync::atomic;
 
+#[path = "../../src/shm/copy.rs"]
+pub mod copy;
 #[path = "../../src/shm/ring.rs"]
 #[allow(dead_code, reason = "the models have no read-only mappings")]
 pub mod ring;

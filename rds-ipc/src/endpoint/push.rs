@@ -9,7 +9,9 @@ use super::Endpoint;
 use crate::Completion;
 use crate::shm::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use crate::shm::record::{Extension, Outgoing};
-use crate::shm::{ClientPage, Head, MAX_DESTINATIONS, QueueFile, QueuePage, Space, charge};
+use crate::shm::{
+    ClientPage, Head, MAX_DESTINATIONS, QueueFile, QueuePage, Space, charge, copy_slice,
+};
 
 const WORD: usize = size_of::<u64>();
 
@@ -48,7 +50,7 @@ impl Charges {
 #[inline(always)]
 pub(super) fn put(body: &mut &mut [u8], bytes: &[u8]) {
     let (front, rest) = std::mem::take(body).split_at_mut(bytes.len());
-    front.copy_from_slice(bytes);
+    copy_slice(bytes, front);
     *body = rest;
 }
 
@@ -155,7 +157,7 @@ impl Endpoint {
 
     #[inline(always)]
     pub(super) fn reserve(&self, head: Head, tail: u32, size: usize) -> Option<Space<'_>> {
-        let grow = |span| self.grow_send_ring(span);
+        let grow = move |span| self.grow_send_ring(span);
         self.client.ring().reserve(head, tail, size, grow).inspect(|space| space.prefetch(1024))
     }
 

@@ -14,7 +14,7 @@ use crate::Completion;
 use crate::shm::address::Target;
 use crate::shm::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use crate::shm::record::Outgoing;
-use crate::shm::{ClientPage, DaemonPage, Head, RobustGuard, charge};
+use crate::shm::{ClientPage, DaemonPage, Head, RobustGuard, charge, total_send_limit};
 
 /// A sender that is ahead of the daemon yields its core each time it has sent this many bytes.
 const YIELD_INTERVAL: u64 = 256 << 10;
@@ -350,7 +350,12 @@ impl Endpoint {
             return Ok(Attempt::Refused(Obstacle::Congestion { port: to.port, clearings }));
         }
         let Some(slot) = slot else { return Ok(Attempt::Refused(Obstacle::Space)) };
-        let room = self.daemon.room(&self.client, slot);
+        // One address never has more outstanding than all of them, so that total usually settles it.
+        let spare = self.daemon.send_buffer().load(Relaxed).min(total_send_limit(0));
+        let room = match spare.saturating_sub(self.daemon.outstanding(&self.client)) {
+            room if room > charge(len) => room,
+            _ => self.daemon.room(&self.client, slot),
+        };
         if room == 0 {
             return Ok(Attempt::Refused(Obstacle::Credit(slot)));
         }

@@ -48,6 +48,11 @@ impl CongestionTable {
     pub fn is_congested(&self, address: u128, port: u16) -> bool {
         // Acquires the daemon's release of a new entry.
         let used = self.used.load(Ordering::Acquire) as usize;
+        used > 0 && self.is_marked(used, address, port)
+    }
+
+    #[inline(never)]
+    fn is_marked(&self, used: usize, address: u128, port: u16) -> bool {
         self.addresses.iter().take(used).zip(&self.maps).any(|(owner, map)| {
             owner.bits() == address
                 && map[usize::from(port / 64)].load(Ordering::Relaxed) >> (port % 64) & 1 == 1

@@ -9,6 +9,7 @@
 pub mod address;
 mod bias;
 mod congestion;
+mod copy;
 pub mod fences;
 mod layout;
 pub mod mailbox;
@@ -26,6 +27,7 @@ mod thread;
 mod unlocked;
 
 pub use congestion::CongestionTable;
+pub use copy::{copy_bytes, copy_slice};
 pub use layout::{
     ClientPage, DaemonPage, Destination, MAX_DESTINATIONS, ReadCursor, charge, total_send_limit,
 };

@@ -16,10 +16,11 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::slice;
 
 use super::atomic::{AtomicU32, Ordering::Relaxed};
+use super::copy::copy_bytes;
 
 const SMALLEST: usize = 4096;
 const ORDERS: usize = 16;
@@ -117,7 +118,7 @@ pub struct Space<'a> {
 
 #[inline]
 const fn footprint(body: usize) -> usize {
-    (4 + body).next_multiple_of(8)
+    (4 + body + 7) & !7
 }
 
 impl<'a> Ring<'a> {
@@ -170,6 +171,28 @@ impl<'a> Ring<'a> {
         if order >= self.writable_orders {
             return None;
         }
+        // The usual case: it fits before the ring's end, and the ring's start can stay.
+        let (size, queued) = (SMALLEST << order, head.queued(tail) as usize);
+        let start = self.start(order).load(Relaxed);
+        let (at, to_end) = self.locate(order, start, position);
+        let lap = if queued == 0 { SMALLEST } else { 2 * size };
+        if need <= to_end && queued + need <= size && (head.queued(start) as usize) < lap {
+            return Some(Space::new(at, len, head));
+        }
+        let (at, head) = self.make_room(head, tail, len, grow)?;
+        Some(Space::new(at, len, head))
+    }
+
+    /// Restarts, wraps or grows the ring as needed. Returns the record's address and position.
+    #[inline(never)]
+    fn make_room(
+        self,
+        head: Head,
+        tail: u32,
+        len: usize,
+        grow: impl FnOnce(Range<usize>) -> bool,
+    ) -> Option<(NonNull<u8>, Head)> {
+        let (order, position, need) = (head.order(), head.position(), footprint(len));
         let size = SMALLEST << order;
         let queued = head.queued(tail);
         let mut start = self.start(order).load(Relaxed);
@@ -184,16 +207,16 @@ impl<'a> Ring<'a> {
         let used = queued.min(written) as usize;
         let (at, to_end) = self.locate(order, start, position);
         if need <= to_end && used + need <= size {
-            return Some(Space::new(at, len, head));
+            return Some((at, head));
         }
         if need > to_end && used + to_end + need <= size {
             // SAFETY: `at` is 8-aligned with at least 8 bytes to the end, and the consumer is past it.
             unsafe { at.cast::<u32>().write_volatile(SKIP) };
             let lap = position.wrapping_add(to_end as u32);
-            return Some(Space::new(self.locate(order, start, lap).0, len, head.moved(order, lap)));
+            return Some((self.locate(order, start, lap).0, head.moved(order, lap)));
         }
         let order = self.enter_larger(head, len, grow)?;
-        Some(Space::new(self.locate(order, position, position).0, len, head.moved(order, position)))
+        Some((self.locate(order, position, position).0, head.moved(order, position)))
     }
 
     #[cold]
@@ -264,10 +287,21 @@ impl<'a> Ring<'a> {
 
     /// The record at `tail`, unless the queue is empty.
     #[inline(always)]
-    pub fn peek(&self, head: Head, mut tail: u32) -> Result<Option<Record<'a>>, Corrupt> {
+    pub fn peek(&self, head: Head, tail: u32) -> Result<Option<Record<'a>>, Corrupt> {
         if head.queued(tail) == 0 {
             return Ok(None);
         }
+        let is_sound = head.order() <= self.max_order
+            && head.queued(tail) as usize <= (2 * SMALLEST) << head.order();
+        match self.adjacent(head, tail).next().filter(|_| is_sound) {
+            Some(record) => Ok(Some(record)),
+            None => self.search(head, tail).map(Some),
+        }
+    }
+
+    /// The record at `tail`, which may be behind a skip or in a smaller ring.
+    #[inline(never)]
+    fn search(self, head: Head, mut tail: u32) -> Result<Record<'a>, Corrupt> {
         if head.order() > self.max_order
             || head.queued(tail) as usize > (2 * SMALLEST) << head.order()
         {
@@ -295,7 +329,7 @@ impl<'a> Ring<'a> {
             let next = tail.wrapping_add(footprint(len) as u32);
             // SAFETY: the length word is inside the ring.
             let body = unsafe { at.add(4) };
-            return Ok(Some(Record { body, len, next, memory: std::marker::PhantomData }));
+            return Ok(Record { body, len, next, memory: std::marker::PhantomData });
         }
         Err(Corrupt("two skips follow each other"))
     }
@@ -348,13 +382,11 @@ impl<'a> Record<'a> {
     }
 
     /// Copies the part of the body that starts at `offset` and fills `into`.
-    #[inline]
+    #[inline(always)]
     pub fn copy_to(&self, offset: usize, into: &mut [u8]) {
         assert!(offset + into.len() <= self.len);
         // SAFETY: the range is inside the body. A hostile writer can only garble the copy.
-        unsafe {
-            ptr::copy_nonoverlapping(self.body.as_ptr().add(offset), into.as_mut_ptr(), into.len())
-        }
+        unsafe { copy_bytes(self.body.as_ptr().add(offset), into.as_mut_ptr(), into.len()) }
     }
 
     /// The body in place.

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{MSG_DONTWAIT, MSG_EOR, MSG_NOSIGNAL, MSG_ZEROCOPY, c_int, c_uint, socklen_t};
 use rds_client::MAX_MESSAGE;
+use rds_client::ipc::SendError;
 use rustix::io::Errno;
 
 use super::attachments::{self, Asked};
@@ -23,7 +24,7 @@ const INTERNAL: c_int = 0x1_0000 | 0x10_0000 | 0x800_0000;
 /// Linux refuses `MSG_NOSIGNAL` and `MSG_EOR`, though both describe what RDS always does.
 const HARMLESS: c_int = MSG_DONTWAIT | MSG_NOSIGNAL | MSG_EOR | MSG_CMSG_COMPAT | INTERNAL;
 
-#[inline]
+#[inline(always)]
 pub fn send(socket: Socket<'_>, buffer: Buffer, flags: c_int) -> Result<isize> {
     transmit(socket, &[buffer], flags, &[], &[])
 }
@@ -173,8 +174,13 @@ fn queue(
 ) -> Result<isize> {
     match socket.endpoint.send(socket, to, parts, blocking(flags)) {
         Ok(len) => Ok(len as isize),
-        Err(error) => Err(socket.failure(error.errno())),
+        Err(error) => Err(refusal(socket, error)),
     }
+}
+
+#[cold]
+fn refusal(socket: Socket<'_>, error: SendError) -> Errno {
+    socket.failure(error.errno())
 }
 
 /// A send with control messages, `MSG_ZEROCOPY` or a null pointer. What the endpoint would object

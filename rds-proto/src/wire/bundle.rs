@@ -83,7 +83,14 @@ pub fn pack(mut frames: &[u8], packed: &mut [u8]) -> usize {
 fn append(packed: &mut [u8], at: usize, payload: &[u8]) -> usize {
     let (prefix, rest) = packed[at..][..PREFIX + payload.len()].split_at_mut(PREFIX);
     prefix.copy_from_slice(&(payload.len() as u16).to_be_bytes());
-    rest.copy_from_slice(payload);
+    match payload.len() {
+        // Two moves that overlap cost less than a call.
+        len @ 32..=64 => {
+            rest[..32].copy_from_slice(&payload[..32]);
+            rest[len - 32..].copy_from_slice(&payload[len - 32..]);
+        }
+        _ => rest.copy_from_slice(payload),
+    }
     at + PREFIX + payload.len()
 }
 

@@ -49,6 +49,8 @@ pub(crate) struct Drain {
     routed: Option<u32>,
     /// Bytes of frames that it has added or skipped.
     frames: usize,
+    /// How many it may add for each connection.
+    budget: usize,
 }
 
 /// Why [`copy`] stopped.
@@ -123,6 +125,7 @@ pub(crate) fn begin(
         screened,
         routed: None,
         frames: 0,
+        budget: BUDGET,
     }))
 }
 
@@ -155,7 +158,7 @@ pub(crate) fn copy(
             return Stop::Fault("a message's size is out of range");
         };
         let frames = drain.frames + HEADER_LEN + len;
-        let budget = BUDGET * txn.conns().len().max(1);
+        let budget = drain.budget * txn.conns().len().max(1);
         if (frames > budget || txn.is_full()) && drain.frames > 0 && !screened {
             return Stop::Done;
         }
@@ -261,6 +264,7 @@ pub(crate) fn copy(
         let (mut added, mut next) = (Added::one(len), record.next);
         let is_plain = deadline.is_none() && completion.is_none() && extension.is_none();
         if !screened && previous.replace((slot, port)) == Some((slot, port)) && is_plain {
+            drain.budget = cx.heuristics.bundler.frames_in(BUDGET, conn.protocol, len);
             let limit =
                 budget.saturating_sub(frames).min(if waits { usize::MAX } else { room - size });
             let more = log.extend(limit, |fast_path| {
@@ -325,18 +329,21 @@ fn read_request(
 fn copy_alike<'a>(
     records: impl Iterator<Item = Record<'a>>,
     prefix: Outgoing,
-    mut header: Header,
+    header: Header,
     fast_path: &mut FastPath<'_>,
 ) -> Option<u32> {
-    let mut end = None;
+    // A local copy stays in registers.
+    let (mut local, mut sequence, mut end) =
+        (std::mem::take(fast_path), header.sequence.get(), None);
     for record in records {
         let same = |(next, _): &(Outgoing, usize)| next.as_bytes() == prefix.as_bytes();
         let Some((_, len)) = read_prefix(&record).filter(same) else { break };
-        (header.sequence, header.len) = (header.sequence + 1, (len as u32).into());
-        let Some(payload) = fast_path.push(&header) else { break };
+        sequence += 1;
+        let Some(payload) = local.push_like(&header, sequence, len) else { break };
         record.copy_to(OUTGOING_PREFIX, payload);
         end = Some(record.next);
     }
+    *fast_path = local;
     end
 }
 

@@ -190,56 +190,53 @@ pub(crate) fn alike<'a>(
     txn: &mut Txn,
     counters: &mut Counters,
     arrival: &Arrival,
-    mut last: &'a Header,
+    last: &'a Header,
     bytes: &mut &'a [u8],
 ) -> Alike<'a> {
-    let Some((_, target)) = arrival.target.filter(|&(port, _)| last.destination == port) else {
-        return Alike { last, messages: 0, bytes: 0 };
+    let next = |(last, rest): (&'a Header, &'a [u8])| {
+        let header = Header::peek(rest).filter(|header| Connection::continues(last, header))?;
+        let (payload, after) = rest[HEADER_LEN..].split_at_checked(header.check().ok()?)?;
+        Some((payload, (header, after)))
     };
-    let target = arrival.limit(target);
-    let (socket, mut rest, mut messages) = (sockets.edit(target.socket, txn), *bytes, 0);
-    while let Some(header) = Header::peek(rest)
-        && Connection::continues(last, header)
-        && let Ok(len) = header.check()
-        && let Some((payload, after)) = rest[HEADER_LEN..].split_at_checked(len)
-        && !socket.receive.is_capped(target)
-        && socket.receive.push(socket.page, target.tail, &arrival.prefix, payload)
-    {
-        (last, rest, messages) = (header, after, messages + 1);
-    }
-    let payload = (bytes.len() - rest.len()) as u64 - messages * HEADER_LEN as u64;
-    counters.count_received(messages, payload);
-    if messages > 0 {
-        socket.receive.ledger.arrived(arrival.conn, bytes.len() - rest.len());
-    }
-    *bytes = rest;
-    Alike { last, messages, bytes: payload }
+    let (mut cursor, port) = ((last, *bytes), last.destination.get());
+    let (messages, payload) = more(sockets, txn, counters, (arrival, port), &mut cursor, next);
+    *bytes = cursor.1;
+    Alike { last: cursor.0, messages, bytes: payload }
 }
 
 /// The same for the rest of a bundle, whose last message was just delivered. Returns how many
 /// messages it took, and their payload.
 #[inline(never)]
-pub(crate) fn bundled(
+pub(crate) fn bundled<'a>(
     sockets: &mut Sockets,
     txn: &mut Txn,
     counters: &mut Counters,
     arrival: &Arrival,
-    bundle: &mut Bundle<'_>,
+    bundle: &mut Bundle<'a>,
 ) -> (u64, u64) {
-    let Some((_, target)) = arrival.target else { return (0, 0) };
-    let (target, prefix) = (arrival.limit(target), arrival.prefix);
-    let socket = sockets.edit(target.socket, txn);
-    let (mut taken, mut rest, mut messages, mut bytes) = (*bundle, *bundle, 0, 0);
-    while let Some(payload) = rest.next()
-        && !socket.receive.is_capped(target)
-        && socket.receive.push(socket.page, target.tail, &prefix, payload)
-    {
-        (taken, messages, bytes) = (rest, messages + 1, bytes + payload.len());
+    let next = |mut rest: Bundle<'a>| Some((rest.next()?, rest));
+    more(sockets, txn, counters, (arrival, bundle.last_header().destination.get()), bundle, next)
+}
+
+/// Stages the payloads that `next` finds, for the socket that has just had a message at this port.
+#[inline(always)]
+fn more<'a, C: Copy>(
+    sockets: &mut Sockets,
+    txn: &mut Txn,
+    counters: &mut Counters,
+    (arrival, port): (&Arrival, u16),
+    cursor: &mut C,
+    next: impl Fn(C) -> Option<(&'a [u8], C)>,
+) -> (u64, u64) {
+    let Some((_, target)) = arrival.target.filter(|&(last, _)| last == port) else { return (0, 0) };
+    let (socket, target) = (sockets.edit(target.socket, txn), arrival.limit(target));
+    let (count, bytes) =
+        socket.receive.push_each(socket.page, target, arrival.prefix, cursor, next);
+    if count > 0 {
+        counters.count_received(count as u64, bytes as u64);
+        socket.receive.ledger.arrived(arrival.conn, count * HEADER_LEN + bytes);
     }
-    *bundle = taken;
-    counters.count_received(messages as u64, bytes as u64);
-    socket.receive.ledger.arrived(arrival.conn, messages * HEADER_LEN + bytes);
-    (messages as u64, bytes as u64)
+    (count as u64, bytes as u64)
 }
 
 /// A message from this host has found no socket.

@@ -44,6 +44,9 @@ use crate::sockets::Sockets;
 use crate::state::Folder;
 use crate::throttle::Throttle;
 
+/// A read or write of this many bytes is part of a stream rather than of a conversation.
+const LONG: usize = 16 << 10;
+
 /// The three tables, for the functions that need them all.
 pub(crate) struct Tables {
     pub(crate) sockets: Sockets,

@@ -9,13 +9,10 @@ use super::deliver::{self, Arrival, Delivery};
 use super::heuristics::placement::{self, PlacedOperation};
 use super::operations::Data;
 use super::operations::arrival::{self, Parts};
-use super::{Context, Tables, backpressure};
+use super::{Context, LONG, Tables, backpressure};
 use crate::links::Link;
 use crate::state::Txn;
 use crate::table::{ConnId, LinkKey};
-
-/// A read of this many bytes is part of a stream rather than of a conversation.
-const LONG_READ: usize = 16 << 10;
 
 /// How a call of [`read`] ended.
 #[derive(Debug)]
@@ -101,7 +98,7 @@ fn read_once(
         },
     };
     if count > 0 {
-        let (link, long) = (&tables.links[key], count >= LONG_READ);
+        let (link, long) = (&tables.links[key], count >= LONG);
         cx.counters.link_reads += 1;
         cx.counters.link_long_reads += u64::from(long);
         cx.heuristics.busy_poll.note_read(key, link.capabilities.busy_poll && !long);

@@ -7,7 +7,7 @@ use rds_proto::Failure;
 use rds_proto::cursor::{MAX_SEGMENTS, Stamped};
 use rds_proto::transport::LinkId;
 
-use super::Context;
+use super::{Context, LONG};
 use crate::links::Links;
 use crate::peers::{Conn, Peers};
 use crate::sockets::Sockets;
@@ -89,13 +89,14 @@ pub(crate) fn write(
     cx: &mut Context,
     Write { conn: id, link, segments }: Write,
 ) -> Result<(), (LinkId, Failure)> {
-    let conn = &mut peers[id];
+    let (conn, before) = (&mut peers[id], links[link].written);
     let wrote = match cx.heuristics.bundler.is_worthwhile(conn) {
         true => write_packed(committed, conn, links, cx, link, segments),
         false => write_as_stored(committed, conn, links, cx, link, segments),
     };
     let wrote = wrote.map_err(|failure| (links[link].id, failure))?;
     cx.counters.link_writes += u64::from(wrote);
+    cx.counters.link_long_writes += u64::from(links[link].written - before >= LONG as u64);
 
     // A ping to a kernel waits until the log is written, so it may be possible only now.
     if !links[link].blocked && (conn.has_writable() || wrote && conn.owes_control()) {

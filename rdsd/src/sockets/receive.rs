@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::SystemTime;
 
 use rds_ipc::shm::record::Incoming;
-use rds_ipc::shm::{DaemonPage, Head, QueueFile, Space, address};
+use rds_ipc::shm::{DaemonPage, Head, QueueFile, Space, address, copy_slice};
 use rds_proto::grants::Ledger;
 use rds_proto::wire::Header;
 use zerocopy::{FromBytes, IntoBytes};
@@ -206,6 +206,38 @@ impl ReceiveQueue {
         rest[first.len()..].copy_from_slice(second);
         self.publish(space.finish(len), len - PREFIX);
         true
+    }
+
+    /// Stages a record for each payload that `next` finds at the `cursor`, until the ring is capped
+    /// or cannot grow. The cursor ends after the last. Returns how many they were, and their bytes.
+    #[inline(always)]
+    pub(crate) fn push_each<'a, C: Copy>(
+        &mut self,
+        page: &StateFile<DaemonPage>,
+        Target { tail, cap, .. }: Target,
+        prefix: Incoming,
+        cursor: &mut C,
+        next: impl Fn(C) -> Option<(&'a [u8], C)>,
+    ) -> (usize, usize) {
+        let (ring, mut head, mut at, mut count, mut bytes) =
+            (page.ring(), self.head, *cursor, 0, 0);
+        while let Some((payload, after)) = next(at)
+            && u64::from(head.queued(tail)) <= cap
+            && let (len, is_empty) = (PREFIX + payload.len(), head.queued(tail) == 0)
+            && let Some(mut space) =
+                ring.reserve(head, tail, len, move |span| page.grow_ring(span, is_empty))
+        {
+            space.prefetch(1024);
+            let (front, rest) = space.body().split_at_mut(PREFIX);
+            front.copy_from_slice(prefix.as_bytes());
+            copy_slice(payload, rest);
+            (head, at, count, bytes) = (space.finish(len), after, count + 1, bytes + payload.len());
+        }
+        if count > 0 {
+            *cursor = at;
+            self.publish(head, bytes);
+        }
+        (count, bytes)
     }
 
     /// Stages the head after a record with this much payload.

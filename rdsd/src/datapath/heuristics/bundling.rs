@@ -5,6 +5,7 @@
 
 use std::io::IoSlice;
 
+use rds_proto::connection::Connection;
 use rds_proto::wire::{HEADER_LEN, bundle};
 
 use crate::peers::Conn;
@@ -40,6 +41,15 @@ impl Bundler {
                 let count = segment.count() as usize;
                 count >= MANY && segment.frames.len() <= count * (HEADER_LEN + SHORT)
             })
+    }
+
+    /// About how many bytes of a log make a write of `size`, if its messages are this long.
+    #[inline]
+    pub(crate) fn frames_in(&self, size: usize, protocol: &Connection, len: usize) -> usize {
+        match self.enabled && len <= SHORT && protocol.takes_bundles() {
+            true => (size * (HEADER_LEN + len) / (2 + len)).min(2 * size),
+            false => size,
+        }
     }
 
     /// Packs the first of some slices of whole frames. Returns the result, and how many bytes of

@@ -5,6 +5,7 @@ use std::ops::Add;
 
 use rds_ipc::shm;
 use rds_proto::wire::{HEADER_LEN, Header};
+use zerocopy::FromBytes;
 
 use super::Log;
 
@@ -38,7 +39,7 @@ impl Add for Added {
 }
 
 /// The room that is left in a segment.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct FastPath<'a> {
     room: &'a mut [u8],
     added: Added,
@@ -50,10 +51,21 @@ impl FastPath<'_> {
     /// Adds a message with the next sequence, and returns where its payload goes.
     #[inline(always)]
     pub fn push(&mut self, header: &Header) -> Option<&mut [u8]> {
-        let len = header.len.get() as usize;
-        let (prefix, payload) =
-            self.room.split_off_mut(..HEADER_LEN + len)?.split_at_mut(HEADER_LEN);
-        prefix.copy_from_slice(header.bytes());
+        self.push_like(header, header.sequence.get(), header.len.get() as usize)
+    }
+
+    /// The same, with a header that has this sequence and length, and is otherwise like `model`.
+    #[inline(always)]
+    pub(crate) fn push_like(
+        &mut self,
+        model: &Header,
+        sequence: u64,
+        len: usize,
+    ) -> Option<&mut [u8]> {
+        let frame = self.room.split_off_mut(..HEADER_LEN + len)?;
+        let (header, payload) = Header::mut_from_prefix(frame).ok()?;
+        *header = *model;
+        (header.sequence, header.len) = (sequence.into(), (len as u32).into());
         (self.added, self.last) = (self.added + Added::one(len), HEADER_LEN + len);
         Some(payload)
     }
