@@ -99,7 +99,7 @@ macro_rules! shared_calls {
         /// Receives if a message is waiting, and fails with `WouldBlock` otherwise.
         #[inline]
         pub fn try_recv_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-            self.copy_now(Blocking::No, false, buffer)
+            self.copy_now(Blocking::No, buffer)
         }
 
         /// As [`recv_any`](Self::recv_any), but it fails with `WouldBlock` instead of waiting.
@@ -112,9 +112,7 @@ macro_rules! shared_calls {
         fn receive_any(&self, blocking: Blocking, buffer: &mut [u8]) -> io::Result<crate::Arrival> {
             loop {
                 let take = |item: rds_ipc::Item<'_>| crate::Arrival::of(item, buffer);
-                if let Some(got) =
-                    self.endpoint().receive_item_briefly(self, blocking, false, take)?
-                {
+                if let Some(got) = self.endpoint().receive_item(self, blocking, false, take)? {
                     return Ok(got);
                 }
             }
@@ -139,15 +137,11 @@ macro_rules! shared_calls {
         fn copy_now(
             &self,
             blocking: Blocking,
-            peek: bool,
             buffer: &mut [u8],
         ) -> io::Result<(usize, SocketAddr)> {
-            let mut copy = crate::calls::copy_into(buffer);
-            loop {
-                let take = |got: rds_ipc::Received<'_>| crate::calls::interpret(got, &mut copy);
-                if let Some(result) = self.endpoint().receive_briefly(self, blocking, peek, take)? {
-                    return result;
-                }
+            match self.endpoint().receive_at_once(self, buffer) {
+                Some((len, from)) => Ok((len.min(buffer.len()), from)),
+                None => self.receive_now(blocking, false, crate::calls::copy_into(buffer)),
             }
         }
 

@@ -12,7 +12,7 @@ use std::time::Duration;
 use rds_ipc::control::Channel;
 use rds_ipc::{Blocking, Endpoint};
 
-use crate::calls::shared_calls;
+use crate::calls::{copy_into, shared_calls};
 use crate::options::{self, socket_options};
 use crate::{Arrival, Completion};
 
@@ -128,7 +128,7 @@ impl RdsSocket {
     /// Takes the next message. What does not fit in `buffer` is discarded.
     #[inline]
     pub fn recv_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-        self.copy_now(self.blocking(), false, buffer)
+        self.copy_now(self.blocking(), buffer)
     }
 
     /// The same, without the sender.
@@ -145,7 +145,7 @@ impl RdsSocket {
 
     /// Copies the next message and leaves it queued.
     pub fn peek_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-        self.copy_now(self.blocking(), true, buffer)
+        self.receive_now(self.blocking(), true, copy_into(buffer))
     }
 
     /// The same, without the sender.

@@ -1,10 +1,10 @@
 //! The calling program's memory.
 
 use std::ffi::c_void;
+use std::mem::MaybeUninit;
 use std::{ptr, slice};
 
 use libc::{c_int, socklen_t};
-use rds_client::ipc::shm::copy_bytes;
 use rustix::io::Errno;
 
 use crate::Result;
@@ -120,11 +120,13 @@ impl<T: Plain> User<T> {
 }
 
 impl User<u8> {
-    #[inline(always)]
+    #[inline]
     pub fn write_bytes(self, bytes: &[u8]) -> Result<()> {
         if !bytes.is_empty() {
             // SAFETY: the program vouches for the memory, and has no pointer to the library's.
-            unsafe { copy_bytes(bytes.as_ptr(), self.check(bytes.len())?, bytes.len()) };
+            unsafe {
+                ptr::copy_nonoverlapping(bytes.as_ptr(), self.check(bytes.len())?, bytes.len())
+            };
         }
         Ok(())
     }
@@ -149,6 +151,13 @@ impl Buffer {
     #[inline]
     pub fn is_valid(&self) -> bool {
         self.start.check(self.len).is_ok() && self.len <= isize::MAX as usize
+    }
+
+    /// Its bytes, for writing to, unless it is not valid.
+    #[inline(always)]
+    pub fn as_uninit<'call>(&self) -> Option<&'call mut [MaybeUninit<u8>]> {
+        // SAFETY: the program vouches for the memory, and leaves it alone during the call.
+        self.is_valid().then(|| unsafe { slice::from_raw_parts_mut(self.start.0.cast(), self.len) })
     }
 }
 

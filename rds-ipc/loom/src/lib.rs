@@ -5,6 +5,7 @@
 use loom::sync::atomic;
 
 #[path = "../../src/shm/copy.rs"]
+#[allow(dead_code, reason = "the models have no endpoint")]
 pub mod copy;
 #[path = "../../src/shm/ring.rs"]
 #[allow(dead_code, reason = "the models have no read-only mappings")]

@@ -11,7 +11,6 @@ use super::push::{Charges, put};
 use super::send::total_len;
 use super::{Endpoint, Item, Message};
 use crate::shm::atomic::Ordering::{Acquire, Relaxed, Release};
-use crate::shm::record::Incoming;
 use crate::shm::{Head, ReadCursor, charge};
 
 /// The daemon sees nothing of a batch before its end, so one has at most this many bytes.
@@ -32,14 +31,7 @@ impl Endpoint {
             (count, charged) = self.push_batch(slot, port, messages).unwrap_or_default();
             count > 0
         };
-        let _ = self.attempt_with(
-            self.lock_sender(),
-            socket.as_fd(),
-            to.map(Into::into),
-            0,
-            None,
-            push,
-        );
+        let _ = self.attempt_with(socket.as_fd(), to.map(Into::into), 0, None, push);
         if count > 0 {
             self.yield_now_and_then(charged as usize);
         }
@@ -68,7 +60,9 @@ impl Endpoint {
             let Some(mut space) = self.reserve(next, tail, size) else { break };
             let mut body = space.body();
             put(&mut body, prefix.bytes());
-            parts.iter().for_each(|part| put(&mut body, part));
+            for part in parts {
+                put(&mut body, part);
+            }
             (next, count, charged) = (space.finish(size), count + 1, charged + charge(len));
         }
         (count > 0 && self.publish(head, next, Charges::of(slot, charged)))
@@ -90,10 +84,7 @@ impl Endpoint {
         // Acquires the daemon's release of the records before it.
         let (head, mut count) = (Head(self.daemon.receive_head().load(Acquire)), 0);
         while count < most
-            && !self.has_used_operations()
-            && self.client.congestion_cleared.load(Relaxed) == 0
-            && let Ok(Some((prefix, payload, next))) = self.record_at(head, read.tail)
-            && prefix.kind == Incoming::MESSAGE
+            && let Some((prefix, payload, next)) = self.plain_message(head, read)
             && let Some(Item::Message(message)) = Item::decode(prefix, payload, 0)
             && take(message)
         {

@@ -73,7 +73,7 @@ impl Endpoint {
             // An older daemon has taken the socket over, and freed the pages that it was written to.
             return Err(SendError::Interrupted);
         }
-        self.attempt_with(self.lock_sender(), fd, to, draft.most, checked, |slot, port| {
+        self.attempt_with(fd, to, draft.most, checked, |slot, port| {
             if self.supports(DaemonPage::PINS) && draft.copy.is_none() {
                 return self.push_in_place(slot, port, draft);
             }

@@ -4,6 +4,7 @@
 mod asynchronous;
 mod batch;
 mod destinations;
+mod fast_path;
 mod features;
 mod in_place;
 mod item;

@@ -15,7 +15,7 @@ use super::{Endpoint, Item, Received};
 use crate::shm::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::shm::record::Incoming;
 use crate::shm::signal::Settling;
-use crate::shm::{ClientPage, ClientTokens, Head, ReadCursor, RobustGuard, RobustMutex};
+use crate::shm::{ClientPage, ClientTokens, Head, ReadCursor};
 
 /// How long a token may take from being announced to arriving, before it counts as lost.
 const TOKEN_TIMEOUT: Duration = Duration::from_millis(200);
@@ -76,7 +76,7 @@ struct Found<T> {
 }
 
 /// A record's prefix and payload, and the position after it.
-type Parts<'a> = (&'a Incoming, &'a [u8], u32);
+pub(super) type Parts<'a> = (&'a Incoming, &'a [u8], u32);
 
 impl Endpoint {
     /// Shows the next item to `take`, once, and consumes it unless `peek` is set.
@@ -89,20 +89,7 @@ impl Endpoint {
         peek: bool,
         take: impl FnOnce(Item<'_>) -> R,
     ) -> Result<R, RecvError> {
-        self.receive_as(RobustMutex::lock, Some, socket, blocking, peek, take)
-    }
-
-    /// The same but quicker, for a `take` that only copies: it must not wait, take a lock or use
-    /// another socket. If the thread died while it did, other receivers could wait for ever.
-    #[inline(always)]
-    pub fn receive_item_briefly<R>(
-        &self,
-        socket: impl AsFd,
-        blocking: Blocking,
-        peek: bool,
-        take: impl FnOnce(Item<'_>) -> R,
-    ) -> Result<R, RecvError> {
-        self.receive_as(RobustMutex::lock_briefly, Some, socket, blocking, peek, take)
+        self.receive_as(Some, socket, blocking, peek, take)
     }
 
     /// As [`Endpoint::receive_item`], but it discards peer notices and completions, even with
@@ -115,19 +102,7 @@ impl Endpoint {
         peek: bool,
         take: impl FnOnce(Received<'_>) -> R,
     ) -> Result<R, RecvError> {
-        self.receive_as(RobustMutex::lock, Received::of, socket, blocking, peek, take)
-    }
-
-    /// The same but quicker, on the terms of [`Endpoint::receive_item_briefly`].
-    #[inline(always)]
-    pub fn receive_briefly<R>(
-        &self,
-        socket: impl AsFd,
-        blocking: Blocking,
-        peek: bool,
-        take: impl FnOnce(Received<'_>) -> R,
-    ) -> Result<R, RecvError> {
-        self.receive_as(RobustMutex::lock_briefly, Received::of, socket, blocking, peek, take)
+        self.receive_as(Received::of, socket, blocking, peek, take)
     }
 
     /// Items for which `convert` gives nothing are discarded. The others are valid only while the
@@ -136,7 +111,6 @@ impl Endpoint {
     #[inline(always)]
     fn receive_as<'a, T, R>(
         &'a self,
-        lock: impl Fn(&'a RobustMutex) -> Option<RobustGuard<'a>>,
         convert: impl Fn(Item<'a>) -> Option<T>,
         socket: impl AsFd,
         mut blocking: Blocking,
@@ -146,7 +120,7 @@ impl Endpoint {
         let mut deadline = Deadline::Option(&self.client.receive_timeout);
         loop {
             let seen = self.receive_progress().observe();
-            let guard = lock(&self.client.receive_lock).ok_or(RecvError::Interrupted)?;
+            let guard = self.client.receive_lock.lock().ok_or(RecvError::Interrupted)?;
             if let Some(Found { item, read, head }) = self.find(&convert, peek)? {
                 let result = take(item);
                 if !peek {

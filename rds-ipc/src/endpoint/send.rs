@@ -14,7 +14,7 @@ use crate::Completion;
 use crate::shm::address::Target;
 use crate::shm::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use crate::shm::record::Outgoing;
-use crate::shm::{ClientPage, DaemonPage, Head, RobustGuard, charge, total_send_limit};
+use crate::shm::{ClientPage, DaemonPage, Head, RobustGuard, charge};
 
 /// A sender that is ahead of the daemon yields its core each time it has sent this many bytes.
 const YIELD_INTERVAL: u64 = 256 << 10;
@@ -170,16 +170,10 @@ impl Endpoint {
     ) -> Result<usize, SendError> {
         let len = total_len(parts);
         let to = to.map(Target::from);
-        match self.attempt(socket.as_fd(), to, parts, len, completion, None) {
-            Ok(Attempt::Sent { filled: None }) => {}
-            Ok(Attempt::Sent { filled: Some(slot) }) => {
-                self.block_writes_until_room(socket.as_fd(), slot)
-            }
-            // The slow path tries again and finds any error itself, so that this inlined path need
-            // not carry one.
-            _ => self.send_when_possible(&socket, blocking, &|fd, checked| {
+        if completion.is_some() || self.send_at_once(&socket, to, parts, len).is_none() {
+            self.send_when_possible(&socket, blocking, &move |fd, checked| {
                 self.attempt(fd, to, parts, len, completion, checked)
-            })?,
+            })?;
         }
         self.yield_now_and_then(len);
         Ok(len)
@@ -302,7 +296,6 @@ impl Endpoint {
             return Err(SendError::Unsupported);
         }
         self.attempt_with(
-            self.repaired(self.client.send_lock.lock_briefly()),
             fd,
             to,
             len,
@@ -318,18 +311,17 @@ impl Endpoint {
     }
 
     /// The same, for any kind of send with a message of `len` bytes. Once all is in order, `push`
-    /// gets the slot and the port, and says whether the ring had room. `guard` is the send lock's.
+    /// gets the slot and the port, and says whether the ring had room.
     #[inline(always)]
     pub(super) fn attempt_with(
         &self,
-        guard: Option<RobustGuard<'_>>,
         fd: BorrowedFd<'_>,
         to: Option<Target>,
         len: usize,
         checked: Option<u128>,
         push: impl FnOnce(usize, u16) -> bool,
     ) -> Result<Attempt, SendError> {
-        let guard = guard.ok_or(SendError::Interrupted)?;
+        let guard = self.lock_sender().ok_or(SendError::Interrupted)?;
         let to = to.or_else(|| self.client.peer.target()).ok_or(SendError::NoDestination)?;
         let slot = match self.find_slot(to.bits) {
             Some(slot) => Some(slot),
@@ -350,12 +342,7 @@ impl Endpoint {
             return Ok(Attempt::Refused(Obstacle::Congestion { port: to.port, clearings }));
         }
         let Some(slot) = slot else { return Ok(Attempt::Refused(Obstacle::Space)) };
-        // One address never has more outstanding than all of them, so that total usually settles it.
-        let spare = self.daemon.send_buffer().load(Relaxed).min(total_send_limit(0));
-        let room = match spare.saturating_sub(self.daemon.outstanding(&self.client)) {
-            room if room > charge(len) => room,
-            _ => self.daemon.room(&self.client, slot),
-        };
+        let room = self.daemon.room(&self.client, slot);
         if room == 0 {
             return Ok(Attempt::Refused(Obstacle::Credit(slot)));
         }
@@ -367,11 +354,17 @@ impl Endpoint {
         let filled =
             (charge(len) >= room && !self.daemon.has_room(&self.client, slot)).then_some(slot);
         drop(guard);
-        self.doorbell().notify_after_exchange(|| self.ring_doorbell(fd));
-        if self.client.hinted.load(Relaxed) != 0 {
-            self.drain_congestion_token(fd);
-        }
+        self.announce_sent(&fd);
         Ok(Attempt::Sent { filled })
+    }
+
+    /// Call it after publishing a record, without the send lock.
+    #[inline(always)]
+    pub(super) fn announce_sent(&self, socket: &impl AsFd) {
+        self.doorbell().notify_after_exchange(|| self.ring_doorbell(socket.as_fd()));
+        if self.client.hinted.load(Relaxed) != 0 {
+            self.drain_congestion_token(socket.as_fd());
+        }
     }
 
     /// The longest message that it can send.
@@ -382,16 +375,11 @@ impl Endpoint {
 
     #[inline]
     pub(super) fn lock_sender(&self) -> Option<RobustGuard<'_>> {
-        self.repaired(self.client.send_lock.lock())
-    }
-
-    /// Undoes what the last holder of the send lock left half done.
-    #[inline(always)]
-    fn repaired<'a>(&self, guard: Option<RobustGuard<'a>>) -> Option<RobustGuard<'a>> {
-        if guard.as_ref().is_some_and(|guard| guard.inherited) {
+        let guard = self.client.send_lock.lock()?;
+        if guard.inherited {
             self.undo_unpublished();
         }
-        guard
+        Some(guard)
     }
 
     /// Whether every message has been acknowledged or discarded.

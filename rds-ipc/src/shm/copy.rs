@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::mem::MaybeUninit;
 use std::ptr;
 
 /// As [`ptr::copy_nonoverlapping`]. A short copy is two moves that overlap, since a call would cost
@@ -10,7 +11,7 @@ use std::ptr;
 /// # Safety
 /// That of `copy_nonoverlapping`.
 #[inline(always)]
-pub unsafe fn copy_bytes(from: *const u8, to: *mut u8, len: usize) {
+pub(super) unsafe fn copy_bytes(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: each move lies within the `len` bytes.
     let ends = |width: usize| unsafe {
         ptr::copy_nonoverlapping(from, to, width);
@@ -34,6 +35,13 @@ pub fn copy_slice(from: &[u8], to: &mut [u8]) {
     assert!(from.len() == to.len());
     // SAFETY: both have that length, and `to` is borrowed mutably.
     unsafe { copy_bytes(from.as_ptr(), to.as_mut_ptr(), to.len()) }
+}
+
+/// Copies as much as fits.
+#[inline(always)]
+pub(crate) fn copy_to_uninit(from: &[u8], to: &mut [MaybeUninit<u8>]) {
+    // SAFETY: both are at least that long, and `to` is borrowed mutably.
+    unsafe { copy_bytes(from.as_ptr(), to.as_mut_ptr().cast(), from.len().min(to.len())) }
 }
 
 #[cfg(test)]

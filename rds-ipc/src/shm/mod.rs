@@ -27,7 +27,8 @@ mod thread;
 mod unlocked;
 
 pub use congestion::CongestionTable;
-pub use copy::{copy_bytes, copy_slice};
+pub use copy::copy_slice;
+pub(crate) use copy::copy_to_uninit;
 pub use layout::{
     ClientPage, DaemonPage, Destination, MAX_DESTINATIONS, ReadCursor, charge, total_send_limit,
 };

@@ -72,8 +72,8 @@ impl RobustMutex {
         Some(RobustGuard { mutex: self, biased: None, earns_bias: false, inherited })
     }
 
-    /// The same, for a holder that neither waits nor takes any other robust lock meanwhile. Only
-    /// then would its death be noticed under the bias.
+    /// The same, for a holder that takes no other robust lock meanwhile. Under the bias, that would
+    /// keep its death from being noticed.
     // The guard is put together here, from scalars, so that it stays in registers.
     #[inline(always)]
     pub(crate) fn lock_briefly(&self) -> Option<RobustGuard<'_>> {

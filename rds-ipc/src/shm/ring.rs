@@ -25,6 +25,9 @@ use super::copy::copy_bytes;
 const SMALLEST: usize = 4096;
 const ORDERS: usize = 16;
 const SKIP: u32 = u32::MAX;
+/// A consumer fetches this far ahead. It learns where a record is only from the one before, and the
+/// processor's own prefetching stops at each page.
+const READ_AHEAD: usize = 1024;
 
 /// The position at which the producer entered each ring.
 #[derive(Debug, Default)]
@@ -119,6 +122,15 @@ pub struct Space<'a> {
 #[inline]
 const fn footprint(body: usize) -> usize {
     (4 + body + 7) & !7
+}
+
+#[inline(always)]
+fn prefetch_line(_at: *mut u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the instruction never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_at.cast());
+    }
 }
 
 impl<'a> Ring<'a> {
@@ -249,16 +261,9 @@ impl<'a> Ring<'a> {
     /// Starts to fetch the first 128 bytes of the record at a position, if that is in the head's ring.
     #[inline(always)]
     pub fn prefetch(&self, head: Head, position: u32) {
-        #[cfg(target_arch = "x86_64")]
-        {
-            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-            let order = head.order().min(self.max_order);
-            let at = self.locate(order, self.start(order).load(Relaxed), position).0.as_ptr();
-            for line in [at, at.wrapping_add(64)] {
-                // SAFETY: the instruction never faults.
-                unsafe { _mm_prefetch::<_MM_HINT_T0>(line.cast()) };
-            }
-        }
+        let order = head.order().min(self.max_order);
+        let at = self.locate(order, self.start(order).load(Relaxed), position).0.as_ptr();
+        [at, at.wrapping_add(64)].into_iter().for_each(prefetch_line);
     }
 
     /// The records from `tail` on that lie side by side in the head's ring. It ends at anything
@@ -277,6 +282,8 @@ impl<'a> Ring<'a> {
         std::iter::from_fn(move || {
             // SAFETY: `at` is 8-aligned, with `left` bytes of the ring from there. It is read once.
             let len = (left > 0).then(|| unsafe { at.cast::<u32>().read_volatile() } as usize)?;
+            // Never beyond the head, where the producer is writing.
+            prefetch_line(at.as_ptr().wrapping_add(READ_AHEAD.min(left - 1)));
             let size = (len <= left - 4).then(|| footprint(len))?;
             // SAFETY: the record lies within those bytes.
             let (body, after) = unsafe { (at.add(4), at.add(size)) };

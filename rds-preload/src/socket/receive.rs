@@ -1,6 +1,7 @@
 //! Every form of receiving.
 
 use std::mem::offset_of;
+use std::net::SocketAddr;
 use std::time::{Duration, Instant, SystemTime};
 
 use libc::{
@@ -36,6 +37,12 @@ struct Delivery {
 
 impl Delivery {
     const NOTHING: Self = Self { len: 0, truncated: false };
+
+    /// For a message of `len` bytes.
+    #[inline(always)]
+    fn of(len: usize, copied: usize, flags: c_int) -> Self {
+        Self { len: if flags & MSG_TRUNC == 0 { copied } else { len }, truncated: copied < len }
+    }
 }
 
 #[inline]
@@ -209,6 +216,28 @@ fn receive(
     control: Option<&mut Writer>,
     source: Option<&mut Name>,
 ) -> Result<Delivery> {
+    if let [part] = parts
+        && flags & (MSG_PEEK | MSG_OOB | MSG_ERRQUEUE) == 0
+        && (control.is_none() || !wants_annotations(socket))
+        && let Some(buffer) = part.as_uninit()
+        && let Some((len, from)) = socket.endpoint.receive_at_once_uninit(&socket, buffer)
+    {
+        if let Some(source) = source {
+            *source = name_of(socket, from);
+        }
+        return Ok(Delivery::of(len, len.min(part.len), flags));
+    }
+    receive_anything(socket, parts, flags, control, source)
+}
+
+#[inline(never)]
+fn receive_anything(
+    socket: Socket<'_>,
+    parts: &[Buffer],
+    flags: c_int,
+    control: Option<&mut Writer>,
+    source: Option<&mut Name>,
+) -> Result<Delivery> {
     if flags & (MSG_OOB | MSG_ERRQUEUE) != 0 {
         return if flags & MSG_OOB != 0 { Ok(Delivery::NOTHING) } else { Err(Errno::AGAIN) };
     }
@@ -238,19 +267,24 @@ fn deliver(
 ) -> Result<Delivery> {
     let copied = scatter(message.payload, parts)?;
     if let Some(control) = control
-        && (socket.get(Word::StampedSince) | socket.get(Word::Traces) != 0
-            || socket.has(Flag::ReportUnread)
-            || message.cookie().is_some())
+        && (wants_annotations(socket) || message.cookie().is_some())
     {
         annotate(socket, message, flags, control)?;
     }
     if let Some(source) = source {
-        *source = Name::Of(address::scoped(message.source(), || socket.get(Word::LocalScope)));
+        *source = name_of(socket, message.source());
     }
-    Ok(Delivery {
-        len: if flags & MSG_TRUNC == 0 { copied } else { message.payload.len() },
-        truncated: copied < message.payload.len(),
-    })
+    Ok(Delivery::of(message.payload.len(), copied, flags))
+}
+
+#[inline(always)]
+fn wants_annotations(socket: Socket<'_>) -> bool {
+    socket.get(Word::StampedSince) | socket.get(Word::Traces) != 0 || socket.has(Flag::ReportUnread)
+}
+
+#[inline(always)]
+fn name_of(socket: Socket<'_>, from: SocketAddr) -> Name {
+    Name::Of(address::scoped(from, || socket.get(Word::LocalScope)))
 }
 
 #[inline(always)]
@@ -259,8 +293,7 @@ fn take<R>(
     flags: c_int,
     read: impl FnOnce(Item<'_>) -> Result<R>,
 ) -> Result<R> {
-    let taken =
-        socket.endpoint.receive_item_briefly(socket, blocking(flags), flags & MSG_PEEK != 0, read);
+    let taken = socket.endpoint.receive_item(socket, blocking(flags), flags & MSG_PEEK != 0, read);
     taken.unwrap_or_else(|error| Err(socket.failure(error.errno())))
 }
 

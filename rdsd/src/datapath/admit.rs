@@ -26,7 +26,7 @@ use crate::table::{ConnId, SocketId};
 /// Bytes of frames that a socket may add to each connection in one turn: one packet, as TCP hands
 /// them to a device. Where TCP paces its packets, a longer write would arm a timer for each. This
 /// way, copying the next packet fills the gap instead.
-const BUDGET: usize = 48 << 10;
+const BUDGET: usize = 60 << 10;
 
 const NO_SPACE: &str = "a queue cannot grow in the state folder";
 const OVER_LIMIT: &str = "it is over its send buffers, or its user over limits.memory_per_user";

@@ -131,7 +131,7 @@ impl Endpoint {
         } else if operations.is_some_and(|(service, _)| service.has_ended.load(SeqCst)) {
             return Err(SendError::CutOff);
         }
-        self.attempt_with(self.lock_sender(), fd, to, len, checked, |slot, port| {
+        self.attempt_with(fd, to, len, checked, |slot, port| {
             let pushed = (zero_copy.is_none() || self.has_room_for_cookie())
                 && match operations {
                     Some((service, all)) => self.push_operations((slot, port), service, all, parts),
