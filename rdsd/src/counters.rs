@@ -100,6 +100,8 @@ counters! {
     link_reads,
     /// Those of them that brought 16 KiB or more.
     link_long_reads,
+    /// Those of them that brought one short message by itself, as in a conversation.
+    link_lone_reads,
     /// Writes to links.
     link_writes,
     /// Those of them that were long, as in a stream.

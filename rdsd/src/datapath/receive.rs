@@ -78,6 +78,7 @@ fn read_once(
     } else {
         cx.heuristics.placement.begin(sockets, peers, links, key, cx.now)
     };
+    let before = cx.counters.recv_messages;
     let (count, more, stop) = match placing {
         Some(socket) => {
             let placed = placement::read(tables, txn, cx, socket)?;
@@ -98,7 +99,11 @@ fn read_once(
         },
     };
     if count > 0 {
-        let (link, long) = (&tables.links[key], count >= LONG);
+        let (link, long) = (&mut tables.links[key], count >= LONG);
+        // The end of a long message can come by itself, too.
+        let follows_long = std::mem::replace(&mut link.read_long, long);
+        let is_lone = !(long || follows_long) && cx.counters.recv_messages == before + 1;
+        cx.counters.link_lone_reads += u64::from(is_lone);
         cx.counters.link_reads += 1;
         cx.counters.link_long_reads += u64::from(long);
         cx.heuristics.busy_poll.note_read(key, link.capabilities.busy_poll && !long);

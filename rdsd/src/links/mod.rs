@@ -45,6 +45,8 @@ pub(crate) struct Link {
     pub(crate) outbox: Vec<u8>,
     /// A write came up short, and the transport has not offered room since.
     pub(crate) blocked: bool,
+    /// Its last read was a long one.
+    pub(crate) read_long: bool,
     /// Bytes written in all.
     pub(crate) written: u64,
     /// It came in, and has not sent a whole frame yet.
@@ -125,6 +127,7 @@ impl Links {
             evicted: 0,
             outbox: Vec::new(),
             blocked: false,
+            read_long: false,
             written: 0,
             in_handshake: incoming,
             may_need_tls: is_plain && kind == TransportKind::Tcp,

@@ -21,6 +21,8 @@ const SLICE: Duration = Duration::from_micros(500);
 const STREAM_TURN: u64 = 16 << 10;
 /// which keeps the core until it has moved this many.
 const YIELD_AFTER: u64 = 512 << 10;
+/// For this long after a message of a conversation, it keeps the core for no more than a turn.
+const COURTESY: Duration = Duration::from_millis(5);
 
 #[derive(Default)]
 pub(super) struct Pace {
@@ -34,6 +36,8 @@ pub(super) struct Pace {
     /// The bytes that the engine had moved after the last turn, and at the last yield.
     volume: u64,
     yielded_at: u64,
+    /// The count of lone reads, and when it last changed.
+    conversation: Option<(u64, Instant)>,
 }
 
 impl Pace {
@@ -55,7 +59,7 @@ impl Pace {
                 self.spin = (spins && !limit.is_zero()).then(|| (now + limit, way));
             }
             if self.spin.is_some() {
-                if !self.keeps_core(engine.counters().volume()) {
+                if !self.keeps_core(engine.counters(), now) {
                     began = self.spinner.yield_core(now);
                 }
             } else if !moved && let Some(deadline) = engine.prepare_to_sleep() {
@@ -74,10 +78,17 @@ impl Pace {
         usize::from(now[0] != before[0]) + 2 * usize::from(now[1] != before[1])
     }
 
-    /// Whether a stream is flowing that has not had the core for long yet.
-    fn keeps_core(&mut self, volume: u64) -> bool {
+    /// Whether a stream is flowing that has not had the core for long yet, with no conversation
+    /// beside it.
+    fn keeps_core(&mut self, counters: &Counters, now: Instant) -> bool {
+        let (volume, lone) = (counters.volume(), counters.link_lone_reads);
         let before = std::mem::replace(&mut self.volume, volume);
-        let keeps = volume - before >= STREAM_TURN && volume - self.yielded_at < YIELD_AFTER;
+        if self.conversation.map_or(0, |(seen, _)| seen) != lone {
+            self.conversation = Some((lone, now));
+        }
+        let keeps = volume - before >= STREAM_TURN
+            && volume - self.yielded_at < YIELD_AFTER
+            && self.conversation.is_none_or(|(_, at)| now > at + COURTESY);
         self.yielded_at = if keeps { self.yielded_at } else { volume };
         keeps
     }

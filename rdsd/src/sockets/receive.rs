@@ -203,7 +203,7 @@ impl ReceiveQueue {
         let (front, rest) = space.body().split_at_mut(PREFIX);
         front.copy_from_slice(prefix.as_bytes());
         rest[..first.len()].copy_from_slice(first);
-        rest[first.len()..].copy_from_slice(second);
+        copy_slice(second, &mut rest[first.len()..]);
         self.publish(space.finish(len), len - PREFIX);
         true
     }
