@@ -5,12 +5,12 @@ from __future__ import annotations
 import shutil
 import socket
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import measure
 import strangers
 from measure import LabCase, Rig, Sample
-from report import IDLE, P99, PLAIN, RDSD, ROUND_TRIP, TCP, TLS, ZEROMQ, Row
+from report import IDLE, P99, PLAIN, QUIET, RDSD, ROUND_TRIP, TCP, TLS, ZEROMQ, Row
 
 
 @dataclass(frozen=True)
@@ -18,11 +18,14 @@ class Case:
     run: Callable[[Rig], Sample]
     # It measures other software, whatever the rig.
     third_party: bool = False
+    # The first release cannot run it.
+    recent: bool = False
 
 
 Cases = dict[Row, Case]
 
 API, SAME_HOST = "rdsd, Rust API", "rdsd, same host"
+IN_PLACE, BATCHES = "rdsd, Rust in place", "rdsd, Rust batches"
 RATE = "64 B messages/s"
 ONE_TO_8 = "one to 8", RATE
 MESH = "1,000 connections, 40 to 25", RATE
@@ -31,6 +34,7 @@ FAN_IN = "1,000 connections, 1,000 to one", RATE
 
 COLUMNS = {
     ROUND_TRIP: ("lat", 64),
+    QUIET: ("quiet", 64),
     "64 B": ("rate", 64),
     "8 KiB": ("rate", 8192),
     "1 MiB": ("rate", 1 << 20),
@@ -44,6 +48,7 @@ HEURISTICS: dict[str, list[Row]] = {
     "sorter": [ONE_TO_8, FAN_OUT, MESH],
     "zero-copy": [(name, size) for size in ("8 KiB", "1 MiB") for name in (RDSD, API)],
     "direct-placement": [(RDSD, "1 MiB"), (API, "1 MiB")],
+    "bundling": [(name, "64 B") for name in (RDSD, BATCHES)],
 }
 
 LAB = [
@@ -68,6 +73,11 @@ def one_column(test: str, size: int, seconds: float) -> dict[str, Case]:
     def peer(mode: str) -> Case:
         return Case(lambda _: measure.baseline(mode, test, size, seconds), third_party=True)
 
+    def calls(name: str) -> Case:
+        return Case(
+            lambda rig: measure.rust_calls(rig.build, name, size, seconds, rig.pair), recent=True
+        )
+
     cases = {
         RDSD: Case(lambda rig: measure.baseline("rds", test, size, seconds, rig.pair)),
         ZEROMQ: peer("zmq"),
@@ -75,9 +85,14 @@ def one_column(test: str, size: int, seconds: float) -> dict[str, Case]:
     }
     if test == "rate":
         cases["TCP, 64 KiB writes"] = peer("tcp-batched")
-    if shutil.which("ucx_perftest"):
-        cases["UCX over TCP"] = Case(lambda _: measure.ucx(test, size), third_party=True)
-    cases[API] = api(seconds, "latency" if test == "lat" else "stream", "--size", size)
+    if test != "quiet":
+        if shutil.which("ucx_perftest"):
+            cases["UCX over TCP"] = Case(lambda _: measure.ucx(test, size), third_party=True)
+        cases[API] = api(seconds, "latency" if test == "lat" else "stream", "--size", size)
+    if test == "rate":
+        cases[IN_PLACE] = calls("in-place")
+        if size < 1 << 20:
+            cases[BATCHES] = calls("batch")
     cases[SAME_HOST] = Case(lambda rig: measure.baseline("rds", test, size, seconds, rig.single))
     return cases
 
@@ -108,6 +123,9 @@ def shapes(seconds: float) -> Cases:
         ("one connection beside 5,000 idle sockets", RATE): stream("--idle", 5000),
         ("alone", P99): api(2 * seconds, "latency", figure="p99_us"),
         ("beside a stream of 64 KiB messages", P99): api(2 * seconds, "loaded", figure="p99_us"),
+        ("beside the same on another lane", P99): replace(
+            api(2 * seconds, "loaded", "--bulk-tos", 8, figure="p99_us"), recent=True
+        ),
         ("100 idle connections", IDLE): Case(lambda rig: measure.idle_share(rig.build, 100, 3)),
     }
 

@@ -24,6 +24,8 @@ ROOT = Path(__file__).resolve().parent.parent
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
 BINARIES = TARGET / "release"
 HELPERS = TARGET / "bench"
+# Between the round trips of a quiet service.
+PAUSE_US = 2000
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,9 @@ class Build:
         if built.returncode:
             raise SystemExit(f"cannot build {commit}")
         return Build(Path(built.stdout.rstrip("\n")) / "target/release")
+
+    def example(self, name: str) -> Path:
+        return self.binaries / "examples" / name
 
     def env(self) -> dict[str, str]:
         return {"RDSD_WITHOUT": self.without} if self.without else {}
@@ -155,18 +160,33 @@ def children_cpu() -> float:
 def baseline(
     mode: str, test: str, size: int, seconds: float, pair: Sequence[Daemon] = (), delay_ns: int = 0
 ) -> Sample:
-    """One run of baseline.c. In `rds` mode it is preloaded, and its two sides use `pair`."""
+    """One run of baseline.c. In `rds` mode it is preloaded, and its two sides use `pair`.
+
+    The test `quiet` is `lat` with a pause before each round trip.
+    """
+    if test == "quiet":
+        return run_helper(["baseline", mode, "lat", size], seconds, pair, pause_us=PAUSE_US)
     return run_helper(["baseline", mode, test, size], seconds, pair, delay_ns)
 
 
+def rust_calls(build: Build, calls: str, size: int, seconds: float, pair: Sequence[Daemon]) -> Sample:
+    """One run of the example `rate`, which does what baseline.c does through the Rust API."""
+    return run_helper([build.example("rate"), calls, size], seconds, pair, preloaded=False)
+
+
 def run_helper(
-    words: Sequence[object], seconds: float, pair: Sequence[Daemon], delay_ns: int = 0
+    words: Sequence[object],
+    seconds: float,
+    pair: Sequence[Daemon],
+    delay_ns: int = 0,
+    pause_us: int = 0,
+    preloaded: bool = True,
 ) -> Sample:
-    """One run of a C program here, which prints a rate, or microseconds if it is given `lat`."""
-    env = {}
+    """One run of a program that prints a rate, or microseconds if it is given `lat`."""
+    env = {"PAUSE_US": str(pause_us)}
     if pair:
-        libraries = [HELPERS / "delay.so"] * bool(delay_ns) + [pair[0].preload]
-        env = {
+        libraries = [HELPERS / "delay.so"] * bool(delay_ns) + [pair[0].preload] * preloaded
+        env |= {
             "LD_PRELOAD": " ".join(map(str, libraries)),
             "DELAY_NS": str(delay_ns),
             "RDSD_SOCKET": str(pair[0].socket),
@@ -179,7 +199,7 @@ def run_helper(
     before = cpu()
     value = float(output_of([HELPERS / str(words[0]), *words[1:], seconds], env).split()[0])
     per_second = (cpu() - before) / seconds
-    return Sample(value, per_second * (value if "lat" in words else 1e6 / value))
+    return Sample(value, per_second * (value + pause_us if "lat" in words else 1e6 / value))
 
 
 def ucx(test: str, size: int) -> Sample:

@@ -19,9 +19,10 @@ PAGE = ROOT / "docs/performance.md"
 CHART = ROOT / "docs/performance.svg"
 RDSD, ZEROMQ, TCP = "rdsd, preloaded", "ZeroMQ", "TCP, a send a message"
 PLAIN, TLS = "plain", "TLS"
-ROUND_TRIP, P99 = "64 B round trip", "p99 round trip, µs"
+ROUND_TRIP, QUIET, P99 = "64 B round trip", "quiet round trip", "p99 round trip, µs"
+TRIPS = {ROUND_TRIP, QUIET}
 IDLE, ONE_WAY = "% of a core", "µs one way"
-LOWER_IS_BETTER = {ROUND_TRIP, P99, IDLE, ONE_WAY}
+LOWER_IS_BETTER = {*TRIPS, P99, IDLE, ONE_WAY}
 # A row is flagged if it is below this, against another commit.
 FLOOR = 0.9
 
@@ -83,10 +84,10 @@ def comparison(results: Results, rounds: int, seconds: float) -> str:
 
     def ratio(row: Row) -> str:
         value = middle(results[RDSD, row[1]]) / middle(results[row])
-        loses = value > 1 if row[1] == ROUND_TRIP else value < 1
+        loses = value > 1 if row[1] in TRIPS else value < 1
         return f"**{value:.2f}**" if loses else f"{value:.2f}"
 
-    units = [f"{column}, {'µs' if column == ROUND_TRIP else 'messages/s'}" for column in columns]
+    units = [f"{column}, {'µs' if column in TRIPS else 'messages/s'}" for column in columns]
     peers = [name for name in names if not name.startswith("rdsd")]
     return "\n\n".join(
         [
@@ -115,7 +116,7 @@ def tls(results: Results, rounds: int, seconds: float) -> str:
     """TLS against plain in each column, and then the rows that have no plain one."""
     rows = (
         [
-            f"{column}, {'µs' if column == ROUND_TRIP else 'messages/s'}",
+            f"{column}, {'µs' if column in TRIPS else 'messages/s'}",
             with_spread(results[PLAIN, column]),
             with_spread(samples),
             f"{middle(samples) / middle(results[PLAIN, column]):.2f}",
@@ -221,7 +222,7 @@ def chart(results: Results) -> str:
     ]
     for index, column in enumerate(columns):
         left, top = index % 2 * width // 2, index // 2 * panel + line
-        title = "µs, less is better" if column == ROUND_TRIP else "messages a second"
+        title = "µs, less is better" if column in TRIPS else "messages a second"
         parts.append(f'<text x="{left + 10}" y="{top}" font-weight="bold">{column}: {title}</text>')
         values = {
             name: middle(results[name, column]) for name in names if (name, column) in results

@@ -67,14 +67,16 @@ class Options:
 
 
 def interleave(chosen: Cases, builds: Sequence[Build], rounds: int) -> list[Results]:
-    """The results of each build. The first's also have the third parties'."""
+    """The results of each build. The first's also have the cases that no other can run."""
     results: list[Results] = [{} for _ in builds]
     with ExitStack() as stack:
         rigs = [stack.enter_context(Rig(build)) for build in builds]
         for number in range(rounds):
             print(f"round {number + 1} of {rounds}", file=sys.stderr)
             for place, (row, case) in enumerate(chosen.items()):
-                turns = list(zip(rigs, results, strict=True))[: 1 if case.third_party else None]
+                turns = list(zip(rigs, results, strict=True))
+                if case.third_party or case.recent and builds[-1].binaries != builds[0].binaries:
+                    turns = turns[:1]
                 # A run inherits the caches and the clock speed of the last, so they alternate.
                 for rig, own in reversed(turns) if (number + place) % 2 else turns:
                     own.setdefault(row, []).append(case.run(rig))

@@ -1,5 +1,6 @@
 //! The client's side of the shared memory, with the test in the daemon's place.
 
+mod bias;
 mod expiry;
 mod notices;
 mod read_only;
@@ -41,7 +42,12 @@ struct Rig {
 impl Rig {
     /// `control` stands for the daemon's socket.
     fn new(control: Option<PathBuf>) -> Self {
-        let (client, daemon, table) = (create(), create(), create());
+        Self::with_features(control, 0)
+    }
+
+    fn with_features(control: Option<PathBuf>, features: u64) -> Self {
+        let (client, daemon, table) = (create(), create::<DaemonPage>(), create());
+        daemon.1.features.store(features, SeqCst);
         let files = [client.0, daemon.0, table.0].map(OwnedFd::from);
         let endpoint = Endpoint::from_new_files(&files, control).unwrap();
         Self { endpoint, client: client.1, daemon: daemon.1, table: table.1 }

@@ -203,6 +203,7 @@ fn faults_lose_nothing_and_everything_resumes() {
         "ib_send_comp_err",
         "iw_req_while_connecting",
         "killed in a commit",
+        "link_bundled_writes",
         "link_loans",
         "notice",
         "peer_restart",

@@ -28,6 +28,15 @@ fn received(bench: Process) -> u64 {
 }
 
 #[test]
+fn the_old_library_can_share_a_socket_whose_locks_were_biased() {
+    let (daemon, program) = (Daemon::start(), rds_tests::c_program("shared-socket"));
+    run(daemon
+        .preloaded(&program)
+        .env("SUCCESSOR_PRELOAD", Released.binary("librds_preload.so"))
+        .args([&daemon.address().to_string(), "a_new_program_waits_for_the_owner"]));
+}
+
+#[test]
 fn the_old_rust_api_streams_to_a_peer_and_on_one_host() {
     let [a, b] = pair([Current; 2]);
     for to in [&a, &b] {

@@ -41,3 +41,20 @@ fn rds_info_shows_the_details_at_their_defaults() {
     assert_eq!(connection["grants"], false);
     assert_eq!(connection["waiting_bytes"], 0);
 }
+
+#[test]
+fn in_place_and_batch_calls_work() {
+    let daemon = Daemon::builder().build(Released).start();
+    let socket = daemon.bind(0);
+    let to = socket.local_addr().unwrap();
+    let write = |room: &mut [u8]| {
+        room[0] = 1;
+        1
+    };
+    assert_eq!(socket.send_with(9, to, write).unwrap(), 1);
+    assert_eq!(socket.send_batch(&[(&[2], to), (&[3], to)]).unwrap(), 2);
+    socket.flush().unwrap();
+    let mut got = Vec::new();
+    assert_eq!(socket.recv_batch(9, |message, _| got.extend_from_slice(message)).unwrap(), 3);
+    assert_eq!(got, [1, 2, 3]);
+}

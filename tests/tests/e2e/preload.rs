@@ -50,14 +50,24 @@ fn answers_odd_calls_as_linux_does() {
     assert_eq!(probe::check(&netns, &daemon, &source("tests/abi/edge_probe.py"), &expected), 50);
 }
 
-#[test]
-fn is_safe_wherever_libc_is() {
-    let (daemon, program) = (Daemon::start(), c_program("preload-hazards"));
+/// Runs each case that a C program lists, and returns how many there were.
+fn run_cases(name: &str) -> usize {
+    let (daemon, program) = (Daemon::start(), c_program(name));
     let cases = run(&mut Command::new(&program));
-    assert!(cases.lines().count() > 10);
     for case in cases.lines() {
         run(daemon.preloaded(&program).args([&daemon.address().to_string(), case]));
     }
+    cases.lines().count()
+}
+
+#[test]
+fn is_safe_wherever_libc_is() {
+    assert!(run_cases("preload-hazards") > 10);
+}
+
+#[test]
+fn biased_locks_and_batches_lose_and_repeat_nothing() {
+    assert_eq!(run_cases("shared-socket"), 7);
 }
 
 /// Runs a case of `two_hosts.py`, and does to the far daemon what it asks.

@@ -4,6 +4,7 @@ use std::fs;
 use std::io::{ErrorKind, IoSlice};
 use std::net::{Ipv6Addr, SocketAddr};
 use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixListener;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -13,7 +14,9 @@ use nix::sys::signal::Signal;
 use rds_client::{MAX_MESSAGE, RdsSocket, SendError, TransportKind, Undelivered};
 use rds_tests::{Daemon, Netns, TIMEOUT, address, wait_for, wait_until};
 
-use crate::support::{SIZES, address_of, bytes, drain, fill, freeze, receive, report, send_error};
+use crate::support::{
+    SIZES, address_of, bytes, drain, fill, freeze, receive, report, send_error, state_files,
+};
 
 const BRIEF: Duration = Duration::from_millis(30);
 
@@ -208,6 +211,59 @@ fn batches_keep_their_order_and_stop_at_a_bad_message() {
         assert_eq!([take(0), take(30), take(1000)], [0, 30, 70]);
         assert_eq!(got, messages);
     });
+}
+
+#[test]
+fn a_batch_stops_where_single_sends_would() {
+    let (daemon, absent) = (Daemon::start(), SocketAddr::new(address(), 1));
+    let [single, batched] = [0; 2].map(|port| daemon.bind(port));
+    let fit = fill(|message| single.try_send_to(message, absent), SendError::Full) as usize;
+    batched.set_nonblocking(true).unwrap();
+    let batch = vec![(&[0; 1024][..], absent); 2 * fit];
+    assert_eq!(batched.send_batch(&batch).unwrap(), fit);
+    assert_eq!(poll(&mut [PollFd::new(batched.as_fd(), PollFlags::POLLOUT)], 0u8), Ok(0));
+    assert_eq!(send_error(&batched.send_batch(&batch).unwrap_err()), Some(SendError::Full));
+}
+
+/// Sends with room to spare, as one does who cannot know the length beforehand.
+fn send_in_place(from: &RdsSocket, to: &RdsSocket, message: &[u8], before: impl FnOnce()) {
+    let sent = from.send_with(MAX_MESSAGE.min(message.len() + 99), address_of(to), |room| {
+        room[..message.len()].copy_from_slice(message);
+        before();
+        message.len()
+    });
+    assert_eq!(sent.unwrap(), message.len());
+}
+
+#[test]
+fn a_message_that_is_written_in_place_arrives_whole_or_not_at_all() {
+    on_both_routes(|near, far| {
+        let to = address_of(&far);
+        let too_long = near.send_with(MAX_MESSAGE + 1, to, |_| unreachable!());
+        assert_eq!(too_long.unwrap_err().kind(), ErrorKind::InvalidInput);
+        let boast = thread::scope(|scope| scope.spawn(|| near.send_with(8, to, |_| 9)).join());
+        assert!(boast.is_err(), "a length beyond the buffer was taken");
+        for size in SIZES {
+            send_in_place(&near, &far, &bytes(size, 3), || ());
+            assert!(receive(&far) == bytes(size, 3), "{size} bytes arrived changed");
+        }
+        near.flush().unwrap();
+    });
+}
+
+#[test]
+fn a_ring_keeps_its_pages_while_a_message_is_written_in_it() {
+    let daemon = Daemon::start();
+    let ([slow, idle], message) = ([0; 2].map(|port| daemon.bind(port)), bytes(100_000, 4));
+    for socket in [&slow, &idle] {
+        socket.send_to(&message, address_of(socket)).unwrap();
+        assert!(receive(socket) == message);
+    }
+    let idle_ring = &state_files(&daemon, "tx")[1];
+    send_in_place(&slow, &slow, &message, || {
+        wait_until("an idle ring to shrink", || fs::metadata(idle_ring).unwrap().blocks() < 100);
+    });
+    assert!(receive(&slow) == message);
 }
 
 #[test]

@@ -36,6 +36,28 @@ async fn receive(socket: &RdsSocket) -> Vec<u8> {
 }
 
 #[test]
+fn messages_written_in_place_wait_for_room_and_are_written_once() {
+    on_both_routes(async |near, far, to| {
+        let send = async {
+            for seed in 0..8 {
+                let message = bytes(MAX_MESSAGE, seed);
+                let write = move |room: &mut [u8]| {
+                    room.copy_from_slice(&message);
+                    room.len()
+                };
+                near.send_with(MAX_MESSAGE, to, write).await.unwrap();
+            }
+        };
+        let check = async {
+            for seed in 0..8 {
+                assert!(receive(&far).await == bytes(MAX_MESSAGE, seed));
+            }
+        };
+        tokio::join!(send, check);
+    });
+}
+
+#[test]
 fn every_size_arrives_whole() {
     on_both_routes(async |near, far, to| {
         near.connect(to).unwrap();

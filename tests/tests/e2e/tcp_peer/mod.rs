@@ -1,5 +1,6 @@
 //! A real daemon against a scripted peer, which mostly plays a kernel.
 
+mod bundles;
 mod direct_placement;
 mod faults;
 mod greeting;
