@@ -10,18 +10,11 @@ use socket2::{Domain, SockFilter, Socket, TcpKeepalive, Type};
 /// Only for peers that answer no ping. These are Linux's values for RDS: dead after 30 s.
 const KEEPALIVE_PERIOD: Duration = Duration::from_secs(5);
 const KEEPALIVE_PROBES: u32 = 5;
-/// TCP takes no more while it holds this many bytes that it cannot send yet.
-///
-/// What waits in the daemon can still be passed by an acknowledgement, or cancelled. And BBR lowers
-/// its pace to what its timers achieve only while it has a queue, which in a virtual machine is well
-/// below what the path can carry.
-const UNSENT_LIMIT: u32 = 16 << 10;
 
 /// A nonblocking socket with the options of a link. Accepted sockets inherit their listener's.
 pub(crate) fn open(address: SocketAddr) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
     socket.set_tcp_nodelay(true)?;
-    socket.set_tcp_notsent_lowat(UNSENT_LIMIT)?;
     socket.set_tcp_keepalive(
         &TcpKeepalive::new()
             .with_time(KEEPALIVE_PERIOD)

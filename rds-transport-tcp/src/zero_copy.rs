@@ -10,8 +10,8 @@ use socket2::Socket;
 
 /// The most slices in one [`SplicePipe::send`].
 pub(crate) const MAX_SLICES: usize = 128;
-/// Pages that the socket has no room for were pinned in vain, so the pipe holds only a few packets.
-const PIPE_SIZE: i32 = 256 << 10;
+/// The most that Linux grants without privilege, unless it is told otherwise.
+const PIPE_SIZE: i32 = 1 << 20;
 
 /// A pipe that is empty between calls, so that all links can share it.
 pub(crate) struct SplicePipe {

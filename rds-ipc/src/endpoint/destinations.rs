@@ -23,8 +23,15 @@ const QUICK_ROUTE_TIMEOUT: Duration = Duration::from_millis(50);
 const ASK_AGAIN_AFTER: Duration = Duration::from_secs(1);
 
 impl Endpoint {
-    #[inline]
+    #[inline(always)]
     pub(super) fn find_slot(&self, bits: u128) -> Option<usize> {
+        let is_first = self.client.destinations[0].address.bits() == bits
+            && self.client.destination_count.load(Relaxed) > 0;
+        if is_first { Some(0) } else { self.search_slots(bits) }
+    }
+
+    #[inline]
+    fn search_slots(&self, bits: u128) -> Option<usize> {
         let count = (self.client.destination_count.load(Relaxed) as usize).min(MAX_DESTINATIONS);
         let slots = &self.client.destinations[..count];
         let scan = || slots.iter().position(|slot| slot.address.bits() == bits);

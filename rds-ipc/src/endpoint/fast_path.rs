@@ -17,7 +17,9 @@ use super::receive::Parts;
 use crate::shm::address::{self, Target};
 use crate::shm::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::shm::record::{Incoming, Outgoing};
-use crate::shm::{Head, ReadCursor, charge, copy_slice, copy_to_uninit, total_send_limit};
+use crate::shm::{
+    Head, ReadCursor, charge, copy_slice, copy_to_uninit, prefetch, total_send_limit,
+};
 
 impl Endpoint {
     /// Queues a message of `len` bytes for an address that the socket has sent to before.
@@ -30,6 +32,10 @@ impl Endpoint {
         len: usize,
     ) -> Option<()> {
         let client = &*self.client;
+        // A thread that goes round many sockets misses the TLB for each of their pages. This way
+        // those misses overlap, instead of following the lock.
+        prefetch::for_writing(self.next_record.load(Relaxed));
+        prefetch::for_reading(self.table.clearings());
         if len > MAX_PAYLOAD
             || client.expiry.load(Relaxed) != 0
             || self.is_cut_off()
@@ -53,6 +59,7 @@ impl Endpoint {
         for part in parts {
             put(&mut body, part);
         }
+        self.next_record.store(body.as_mut_ptr(), Relaxed);
         self.publish(head, space.finish(size), Charges::of(slot, charge(len))).then_some(())?;
         drop(guard);
         self.announce_sent(socket);

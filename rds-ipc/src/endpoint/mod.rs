@@ -25,6 +25,7 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicPtr;
 
 #[cfg(feature = "tokio")]
 pub use asynchronous::{AsyncEndpoint, watch};
@@ -76,6 +77,8 @@ pub struct Endpoint {
     /// nothing, because a question went unanswered.
     ask_again_at: AtomicU64,
     services: rdma::Services,
+    /// About where the next message will go in the send ring. It is only for prefetching.
+    next_record: AtomicPtr<u8>,
 }
 
 impl Endpoint {
@@ -121,6 +124,7 @@ impl Endpoint {
             token_awaited_since: 0.into(),
             ask_again_at: 0.into(),
             services: rdma::Services::default(),
+            next_record: AtomicPtr::default(),
         })
     }
 

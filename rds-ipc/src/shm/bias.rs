@@ -29,7 +29,7 @@ const FLAGS: u64 = ALLOWED | CLAIMED | GRANTED;
 const STREAK: u32 = 256;
 /// How often to yield for an owner that is inside, before sleeping instead.
 const YIELDS: usize = 100;
-const NAP: Duration = Duration::from_micros(200);
+pub(super) const NAP: Duration = Duration::from_micros(200);
 
 /// All zeros is a lock that is never biased, as the first release made them.
 #[derive(Debug)]

@@ -17,6 +17,7 @@ mod mapping;
 mod mutex;
 mod page;
 pub mod patch;
+pub mod prefetch;
 mod read_only;
 pub mod record;
 mod ring;

@@ -5,7 +5,8 @@
 use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
 
-use super::bias::Bias;
+use super::bias::{Bias, NAP};
+use super::fences;
 use super::thread::{Pending, Thread};
 
 /// A process-shared `pthread` mutex that survives its holder's death. A thread that takes it
@@ -29,8 +30,6 @@ pub struct RobustGuard<'a> {
     /// The previous holder died, perhaps halfway through a change.
     pub inherited: bool,
 }
-
-type Lock = unsafe extern "C" fn(*mut libc::pthread_mutex_t) -> libc::c_int;
 
 impl RobustMutex {
     /// Prepares a mutex that nobody else can see yet.
@@ -68,7 +67,7 @@ impl RobustMutex {
     /// `None` if this thread holds it already, as a signal handler's thread may.
     #[inline]
     pub fn lock(&self) -> Option<RobustGuard<'_>> {
-        let inherited = self.acquire(libc::pthread_mutex_lock, true)?;
+        let inherited = self.acquire(true)?;
         Some(RobustGuard { mutex: self, biased: None, earns_bias: false, inherited })
     }
 
@@ -85,25 +84,29 @@ impl RobustMutex {
 
     /// `None` if any thread holds it.
     pub(crate) fn try_lock(&self) -> Option<RobustGuard<'_>> {
-        let inherited = self.acquire(libc::pthread_mutex_trylock, false)?;
+        let inherited = self.acquire(false)?;
         Some(RobustGuard { mutex: self, biased: None, earns_bias: false, inherited })
     }
 
     #[inline(never)]
     fn acquire_and_count(&self) -> Option<(bool, bool)> {
-        let inherited = self.acquire(libc::pthread_mutex_lock, true)?;
+        let inherited = self.acquire(true)?;
         // SAFETY: this thread has just locked it.
         Some((inherited, self.1.count(|| unsafe { Thread::identify(self.0.get()) })))
     }
 
     /// Locks the `pthread` mutex, and keeps the bias's owner out. Returns whether a holder has died.
     #[inline]
-    fn acquire(&self, lock: Lock, may_wait: bool) -> Option<bool> {
+    fn acquire(&self, may_wait: bool) -> Option<bool> {
         if Thread::current().is_some_and(|thread| self.1.is_entered_by(thread)) {
             return None;
         }
-        // SAFETY: the socket's creator initialised it.
-        let inherited = match Thread::keeping_pending(|| unsafe { lock(self.0.get()) }) {
+        let outcome = match Thread::current().is_none_or(|thread| thread.pending().is_free()) {
+            // SAFETY: the socket's creator initialised it.
+            true if may_wait => unsafe { libc::pthread_mutex_lock(self.0.get()) },
+            _ => self.poll(may_wait),
+        };
+        let inherited = match outcome {
             0 => false,
             libc::EOWNERDEAD => {
                 // SAFETY: this thread now holds it.
@@ -117,6 +120,19 @@ impl RobustMutex {
             self.release(false);
         }
         Some(owner_died? || inherited)
+    }
+
+    /// Locks it without sleeping in the C library. A signal handler must not, if the call beneath it
+    /// holds a bias: the kernel would then not report the thread's death there.
+    #[cold]
+    fn poll(&self, may_wait: bool) -> libc::c_int {
+        loop {
+            // SAFETY: the socket's creator initialised it.
+            match Thread::keeping_pending(|| unsafe { libc::pthread_mutex_trylock(self.0.get()) }) {
+                libc::EBUSY if may_wait => fences::sleep(NAP),
+                outcome => return outcome,
+            }
+        }
     }
 
     #[inline(never)]

@@ -21,6 +21,7 @@ use std::slice;
 
 use super::atomic::{AtomicU32, Ordering::Relaxed};
 use super::copy::copy_bytes;
+use super::prefetch;
 
 const SMALLEST: usize = 4096;
 const ORDERS: usize = 16;
@@ -122,15 +123,6 @@ pub struct Space<'a> {
 #[inline]
 const fn footprint(body: usize) -> usize {
     (4 + body + 7) & !7
-}
-
-#[inline(always)]
-fn prefetch_line(_at: *mut u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: the instruction never faults.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_at.cast());
-    }
 }
 
 impl<'a> Ring<'a> {
@@ -263,7 +255,8 @@ impl<'a> Ring<'a> {
     pub fn prefetch(&self, head: Head, position: u32) {
         let order = head.order().min(self.max_order);
         let at = self.locate(order, self.start(order).load(Relaxed), position).0.as_ptr();
-        [at, at.wrapping_add(64)].into_iter().for_each(prefetch_line);
+        prefetch::for_reading(at);
+        prefetch::for_reading(at.wrapping_add(64));
     }
 
     /// The records from `tail` on that lie side by side in the head's ring. It ends at anything
@@ -283,7 +276,7 @@ impl<'a> Ring<'a> {
             // SAFETY: `at` is 8-aligned, with `left` bytes of the ring from there. It is read once.
             let len = (left > 0).then(|| unsafe { at.cast::<u32>().read_volatile() } as usize)?;
             // Never beyond the head, where the producer is writing.
-            prefetch_line(at.as_ptr().wrapping_add(READ_AHEAD.min(left - 1)));
+            prefetch::for_reading(at.as_ptr().wrapping_add(READ_AHEAD.min(left - 1)));
             let size = (len <= left - 4).then(|| footprint(len))?;
             // SAFETY: the record lies within those bytes.
             let (body, after) = unsafe { (at.add(4), at.add(size)) };
@@ -358,16 +351,9 @@ impl<'a> Space<'a> {
     /// Starts to fetch the 128 bytes at an offset from the record, for a later write.
     #[inline(always)]
     pub fn prefetch(&self, offset: usize) {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: the instruction never faults, and does nothing where it is not implemented.
-        unsafe {
-            std::arch::asm!(
-                "prefetchw [{0}]",
-                "prefetchw [{0} + 64]",
-                in(reg) self.record.as_ptr().wrapping_add(offset),
-                options(nostack, readonly, preserves_flags),
-            );
-        }
+        let at = self.record.as_ptr().wrapping_add(offset);
+        prefetch::for_writing(at);
+        prefetch::for_writing(at.wrapping_add(64));
     }
 
     /// Ends the record after `len` bytes of body, and gives the head that publishes it.

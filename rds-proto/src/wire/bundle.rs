@@ -11,6 +11,8 @@ use super::list::BUNDLE;
 use super::{HEADER_LEN, Header, PING_PORT, PROBE_PORT, flag};
 
 const PREFIX: usize = size_of::<u16>();
+/// The most payload in a bundle. That bounds the work of presenting one again.
+pub const MAX_BUNDLE: usize = 64 << 10;
 
 impl Header {
     /// Whether the payload is a bundle, if the peer is one that sends them.
@@ -49,17 +51,19 @@ pub fn pack(mut frames: &[u8], packed: &mut [u8]) -> usize {
         let (start, mut header) = (end, *first);
         end += HEADER_LEN;
         let mut next = first.sequence.get().wrapping_add(1);
-        let follows = |header: &Header, next: u64| {
+        let follows = |header: &Header, next: u64, end: usize| {
             header.sequence == next
                 && (header.source, header.destination) == (first.source, first.destination)
                 && (header.flags ^ first.flags) & !flag::ACK_REQUIRED == 0
                 && header.has_no_extensions()
-                && header.len <= u32::from(u16::MAX)
+                && end + PREFIX + header.len.get() as usize <= start + HEADER_LEN + MAX_BUNDLE
         };
-        let has_company = Header::peek(frames).is_some_and(|second| follows(second, next));
-        if has_company && first.is_plain() && payload.len() <= usize::from(u16::MAX) {
+        let after_first = end + PREFIX + payload.len();
+        if Header::peek(frames).is_some_and(|second| follows(second, next, after_first))
+            && first.is_plain()
+        {
             end = append(packed, end, payload);
-            while Header::peek(frames).is_some_and(|later| follows(later, next))
+            while Header::peek(frames).is_some_and(|later| follows(later, next, end))
                 && let Some((later, payload)) = split_frame(&mut frames)
             {
                 (end, next) = (append(packed, end, payload), next.wrapping_add(1));
@@ -104,11 +108,12 @@ pub struct Bundle<'a> {
 }
 
 impl<'a> Bundle<'a> {
-    /// `None` if the header cannot be a bundle's.
+    /// `None` if the frame cannot be a bundle.
     #[inline]
     pub fn new(frame: &'a Header, payload: &'a [u8]) -> Option<Self> {
         let bundle = Self { frame, taken: 0, rest: payload };
-        (bundle.last_header().is_plain() && frame.sequence != 0).then_some(bundle)
+        (bundle.last_header().is_plain() && frame.sequence != 0 && payload.len() <= MAX_BUNDLE)
+            .then_some(bundle)
     }
 
     /// Whether every byte has been taken. If not, and there is no next message, it is malformed.
@@ -176,7 +181,7 @@ mod tests {
                 (fastrand::Rng::with_seed(seed), vec![], 2);
             for _ in 0..random.usize(..60) {
                 let len =
-                    if random.u8(..) < 4 { 65_530 + random.u32(..12) } else { random.u32(..99) };
+                    if random.u8(..) < 4 { 65_400 + random.u32(..150) } else { random.u32(..99) };
                 let mut header = Header { sequence: sequence.into(), ..Header::new(7, 9, len) };
                 match random.u8(..40) {
                     0 => header.flags = 1 << random.u8(..8),
@@ -201,12 +206,13 @@ mod tests {
     }
 
     #[test]
-    fn a_bundle_that_is_cut_short_or_for_no_socket_is_told_apart() {
+    fn a_bundle_that_is_cut_short_too_long_or_for_no_socket_is_told_apart() {
         let header = Header { sequence: 5.into(), ..Header::new(7, 9, 0) };
         for payload in [&[0, 1, 8, 0][..], &[0, 1, 8, 0, 2, 8]] {
             let mut bundle = Bundle::new(&header, payload).unwrap();
             assert_eq!((bundle.by_ref().count(), bundle.is_empty()), (1, false));
         }
+        assert!(Bundle::new(&header, &[0; MAX_BUNDLE + 2]).is_none());
         assert!(Bundle::new(&Header { destination: 0.into(), ..header }, &[]).is_none());
         assert!(Bundle::new(&Header { flags: flag::OPERATION, ..header }, &[]).is_none());
     }

@@ -3,11 +3,14 @@
 
 use std::ops::Add;
 
-use rds_ipc::shm;
+use rds_ipc::shm::{self, prefetch};
 use rds_proto::wire::{HEADER_LEN, Header};
 use zerocopy::FromBytes;
 
 use super::Log;
+
+/// How far ahead of the frame being written the log is fetched.
+const AHEAD: usize = 1024;
 
 /// What some messages come to.
 #[derive(Clone, Copy, Debug, Default)]
@@ -64,6 +67,8 @@ impl FastPath<'_> {
     ) -> Option<&mut [u8]> {
         let frame = self.room.split_off_mut(..HEADER_LEN + len)?;
         let (header, payload) = Header::mut_from_prefix(frame).ok()?;
+        prefetch::for_writing(self.room.as_ptr().wrapping_add(AHEAD));
+        prefetch::for_writing(self.room.as_ptr().wrapping_add(AHEAD + 64));
         *header = *model;
         (header.sequence, header.len) = (sequence.into(), (len as u32).into());
         (self.added, self.last) = (self.added + Added::one(len), HEADER_LEN + len);
