@@ -90,7 +90,7 @@ pub(crate) fn write(
     Write { conn: id, link, segments }: Write,
 ) -> Result<(), (LinkId, Failure)> {
     let (conn, before) = (&mut peers[id], links[link].written);
-    let wrote = match cx.heuristics.bundler.is_worthwhile(conn) {
+    let wrote = match cx.heuristics.bundler.is_worthwhile(conn, segments) {
         true => write_packed(committed, conn, links, cx, link, segments),
         false => write_as_stored(committed, conn, links, cx, link, segments),
     };

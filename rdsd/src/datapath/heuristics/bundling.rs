@@ -6,12 +6,13 @@
 use std::io::IoSlice;
 
 use rds_proto::connection::Connection;
+use rds_proto::cursor::Stamped;
 use rds_proto::wire::{HEADER_LEN, bundle};
 
 use crate::peers::Conn;
 use crate::state::MAX_SEGMENT;
 
-/// Packing pays for a segment with this many messages,
+/// Packing pays for a write with this many messages, and two for each segment,
 const MANY: usize = 8;
 /// of up to this size on average.
 const SHORT: usize = 256;
@@ -30,17 +31,22 @@ impl Bundler {
         Self { enabled, packed: Vec::new() }
     }
 
-    /// Whether to pack the connection's next write.
+    /// Whether to pack the write of these segments.
     #[inline]
-    pub(crate) fn is_worthwhile(&self, conn: &Conn) -> bool {
-        let next = || conn.log().segment(conn.cursor().position());
-        self.enabled
-            && conn.protocol().takes_bundles()
-            && conn.cursor().offset() == 0
-            && next().is_some_and(|segment| {
-                let count = segment.count() as usize;
-                count >= MANY && segment.frames.len() <= count * (HEADER_LEN + SHORT)
-            })
+    pub(crate) fn is_worthwhile(&self, conn: &Conn, segments: Stamped) -> bool {
+        let mut at = conn.cursor().position();
+        if (segments.end.wrapping_sub(at) as usize) < MANY * HEADER_LEN
+            || !(self.enabled && conn.protocol().takes_bundles())
+            || conn.cursor().offset() > 0
+        {
+            return false;
+        }
+        let (mut runs, mut count, mut bytes) = (0, 0, 0);
+        while let Some(segment) = conn.log().segment(at).filter(|_| at != segments.end) {
+            (runs, count) = (runs + 1, count + segment.count() as usize);
+            (bytes, at) = (bytes + segment.frames.len(), segment.next);
+        }
+        count >= MANY.max(2 * runs) && bytes <= count * (HEADER_LEN + SHORT)
     }
 
     /// About how many bytes of a log make a write of `size`, if its messages are this long.

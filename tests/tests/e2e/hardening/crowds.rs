@@ -34,10 +34,11 @@ fn a_backlog_for_many_peers_keeps_each_ones_order() {
     // A second port on one address, a peer on this host, and one that has no route yet.
     readers.extend([peer.bind(0), daemon.bind(0), stranger]);
     let mut random = fastrand::Rng::with_seed(1);
-    for long_one_in in [u32::MAX, 300, 10] {
+    // The first round leaves those three out, so it is sorted wherever a drain begins.
+    for (long_one_in, reached) in [(u32::MAX, 12), (u32::MAX, 15), (300, 15), (10, 15)] {
         let mut pick = |number| {
             let longest = if random.u32(..long_one_in) == 0 { 5000 } else { 200 };
-            (number, &readers[random.usize(..readers.len())], random.usize(..longest))
+            (number, &readers[random.usize(..reached)], random.usize(..longest))
         };
         let plan: Vec<_> = (0..5000).map(&mut pick).collect();
         freeze(&mut daemon);
