@@ -264,7 +264,10 @@ pub(crate) fn copy(
         let (mut added, mut next) = (Added::one(len), record.next);
         let is_plain = deadline.is_none() && completion.is_none() && extension.is_none();
         if !screened && previous.replace((slot, port)) == Some((slot, port)) && is_plain {
-            drain.budget = cx.heuristics.bundler.frames_in(BUDGET, conn.protocol, len);
+            // Bundles let more frames share a packet, but those beyond the port's room would only
+            // go to a backlog.
+            let packed = cx.heuristics.bundler.frames_in(BUDGET, conn.protocol, len);
+            drain.budget = packed.min(drain.frames.saturating_add(room)).max(BUDGET);
             let limit =
                 budget.saturating_sub(frames).min(if waits { usize::MAX } else { room - size });
             let more = log.extend(limit, |fast_path| {
