@@ -25,14 +25,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define CHECK(condition) \
-	do { \
-		if (!(condition)) { \
-			dprintf(2, "line %d: %s (errno %d)\n", __LINE__, #condition, errno); \
-			_exit(1); \
-		} \
-	} while (0)
-#define COUNT(array) (sizeof(array) / sizeof(*(array)))
+#include "cases.h"
 
 ssize_t __read_chk(int, void *, size_t, size_t);
 ssize_t __recv_chk(int, void *, size_t, size_t, int);
@@ -41,14 +34,6 @@ ssize_t __recvfrom_chk(int, void *, size_t, size_t, int, struct sockaddr *, sock
 static struct sockaddr_in home = { .sin_family = AF_INET };
 static atomic_int sleeper, cleanups, stop, rounds;
 static int shared;
-
-static struct sockaddr_in name_of(int fd)
-{
-	struct sockaddr_in name;
-	socklen_t len = sizeof(name);
-	CHECK(!getsockname(fd, &name, &len));
-	return name;
-}
 
 /* A socket that is connected to itself, over a transport that has congestion. */
 static int open_at(struct sockaddr_in name)
@@ -424,11 +409,7 @@ static void before_constructors(void)
 	CHECK(!execl("/proc/self/exe", "preload-hazards", "early", NULL));
 }
 
-#define CASE(function) { #function, function }
-static const struct {
-	const char *name;
-	void (*run)(void);
-} cases[] = {
+static const struct test_case cases[] = {
 	CASE(cancel_on_other_descriptors),
 	CASE(cancel_on_rds),
 	CASE(longjmp_from_recv),

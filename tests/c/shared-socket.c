@@ -24,14 +24,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define CHECK(condition) \
-	do { \
-		if (!(condition)) { \
-			dprintf(2, "line %d: %s (errno %d)\n", __LINE__, #condition, errno); \
-			_exit(1); \
-		} \
-	} while (0)
-#define COUNT(array) (sizeof(array) / sizeof(*(array)))
+#include "cases.h"
 
 enum { STREAK = 600, WORKERS = 3, ROUNDS = 12, PAGE = 4096, INHERITED = 99, BATCH = 100 };
 
@@ -42,14 +35,6 @@ static struct {
 	atomic_int stuck, released;
 	atomic_char seen[WORKERS][ROUNDS * STREAK];
 } *board;
-
-static struct sockaddr_in name_of(int socket)
-{
-	struct sockaddr_in name;
-	socklen_t len = sizeof(name);
-	CHECK(!getsockname(socket, &name, &len));
-	return name;
-}
 
 /* A socket that is connected to itself. */
 static int open_socket(void)
@@ -215,7 +200,11 @@ static void prepare(int sending)
 		parts[i][0] = (struct iovec){ bodies[i], len / 2 };
 		parts[i][1] = (struct iovec){ bodies[i] + len / 2, len - len / 2 };
 		names[i] = sending ? name_of(i / 10 == 3 ? other : fd) : home;
-		entries[i] = (struct mmsghdr){ { &names[i], sizeof(names[i]), parts[i], 2 }, -1 };
+		entries[i].msg_hdr = (struct msghdr){ .msg_name = &names[i],
+						      .msg_namelen = sizeof(names[i]),
+						      .msg_iov = parts[i],
+						      .msg_iovlen = 2 };
+		entries[i].msg_len = -1;
 	}
 }
 
@@ -258,11 +247,7 @@ static void a_bad_entry_ends_a_batch_and_loses_nothing(void)
 	expect_batch(fd, 7, 13);
 }
 
-#define CASE(function) { #function, function }
-static const struct {
-	const char *name;
-	void (*run)(void);
-} cases[] = {
+static const struct test_case cases[] = {
 	CASE(threads_take_turns),
 	CASE(children_of_the_owner_take_turns),
 	CASE(owner_dies_inside),

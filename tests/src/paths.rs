@@ -71,7 +71,8 @@ pub fn c_program(name: &str) -> PathBuf {
     let (code, folder) = (source(&format!("tests/c/{name}.c")), target_dir().join("c"));
     let program = folder.join(name);
     let changed = |path: &Path| fs::metadata(path).and_then(|file| file.modified()).ok();
-    if changed(&program).is_none() || changed(&program) < changed(&code) {
+    let edited = changed(&code).max(changed(&source("tests/c/cases.h")));
+    if changed(&program).is_none() || changed(&program) < edited {
         fs::create_dir_all(&folder).unwrap();
         // Renamed into place, because another test may be running or compiling it.
         let scratch = tempfile::tempdir_in(&folder).unwrap();
