@@ -169,11 +169,13 @@ static void others_wait_for_the_owner(void)
 	CHECK(recv(fd, got, sizeof(got), 0) == 4 && recv(fd, got, sizeof(got), 0) == 5);
 }
 
-/* The new program may have another release's library, which SUCCESSOR_PRELOAD names. */
-static void a_new_program_waits_for_the_owner(void)
+/*
+ * Sends "later" from a new program, and returns its errno. It may have another release's library,
+ * which SUCCESSOR_PRELOAD names.
+ */
+static int send_after_exec(void)
 {
-	pid_t owner = linger_inside(), successor = fork();
-	char got[8];
+	pid_t successor = fork();
 
 	if (!successor) {
 		if (getenv("SUCCESSOR_PRELOAD"))
@@ -181,8 +183,76 @@ static void a_new_program_waits_for_the_owner(void)
 		CHECK(dup2(fd, INHERITED) == INHERITED);
 		CHECK(!execl("/proc/self/exe", "shared-socket", "successor", NULL));
 	}
-	CHECK(status_of(successor) == 0 && board->released && status_of(owner) == 0);
+	int status = status_of(successor);
+	CHECK(WIFEXITED(status));
+	return WEXITSTATUS(status);
+}
+
+static void a_new_program_waits_for_the_owner(void)
+{
+	pid_t owner = linger_inside();
+	char got[8];
+
+	CHECK(send_after_exec() == 0 && board->released && status_of(owner) == 0);
 	CHECK(recv(fd, got, sizeof(got), 0) == 4 && recv(fd, got, sizeof(got), 0) == 5);
+}
+
+static void stop(int signal)
+{
+	(void)signal;
+	raise(SIGSTOP);
+}
+
+static void await_stop(pid_t child)
+{
+	int status;
+	CHECK(waitpid(child, &status, WUNTRACED) == child && WIFSTOPPED(status));
+}
+
+static void end(pid_t child)
+{
+	CHECK(!kill(child, SIGKILL) && WTERMSIG(status_of(child)) == SIGKILL);
+}
+
+static void a_new_program_is_refused_while_the_owner_is_stopped(void)
+{
+	pid_t owner = fault_inside(1, stop);
+	char got[8];
+
+	await_stop(owner);
+	int refusal = send_after_exec();
+	end(owner);
+	CHECK(refusal == ENOMEM && send_after_exec() == 0);
+	CHECK(recv(fd, got, sizeof(got), 0) == 5);
+	echo(fd, STREAK);
+}
+
+static void wait_for_the_other_socket(int signal)
+{
+	board->stuck = 1;
+	send(other, "x", 1, 0);
+	_exit(signal);
+}
+
+/* The C library has its own use for the entry through which Linux would report this death. */
+static void owner_dies_while_its_handler_waits_for_another_lock(void)
+{
+	other = open_socket();
+	pid_t holder = fork();
+
+	if (!holder) {
+		signal(SIGSEGV, stop);
+		_exit(send(other, hole, 4, 0) != 4);
+	}
+	await_stop(holder);
+	pid_t owner = fault_inside(1, wait_for_the_other_socket);
+	while (!board->stuck)
+		usleep(1000);
+	usleep(50000);
+	end(owner);
+	end(holder);
+	echo(fd, STREAK);
+	echo(other, STREAK);
 }
 
 static struct mmsghdr entries[BATCH];
@@ -253,6 +323,8 @@ static const struct test_case cases[] = {
 	CASE(owner_dies_inside),
 	CASE(others_wait_for_the_owner),
 	CASE(a_new_program_waits_for_the_owner),
+	CASE(a_new_program_is_refused_while_the_owner_is_stopped),
+	CASE(owner_dies_while_its_handler_waits_for_another_lock),
 	CASE(batches_keep_lengths_names_and_order),
 	CASE(a_bad_entry_ends_a_batch_and_loses_nothing),
 };
@@ -260,7 +332,7 @@ static const struct test_case cases[] = {
 int main(int argc, char **argv)
 {
 	if (argc == 2)
-		return send(INHERITED, "later", 5, 0) != 5;
+		return send(INHERITED, "later", 5, 0) == 5 ? 0 : errno;
 	for (size_t i = 0; i < COUNT(cases); i++) {
 		if (argc == 1) {
 			puts(cases[i].name);

@@ -67,7 +67,7 @@ fn is_safe_wherever_libc_is() {
 
 #[test]
 fn biased_locks_and_batches_lose_and_repeat_nothing() {
-    assert_eq!(run_cases("shared-socket"), 7);
+    assert_eq!(run_cases("shared-socket"), 9);
 }
 
 /// Runs a case of `two_hosts.py`, and does to the far daemon what it asks.
