@@ -97,7 +97,11 @@ impl RdsSocket {
 
     /// Takes the next message. What does not fit in `buffer` is discarded.
     pub async fn recv_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-        self.recv_with(copy_into(buffer)).await
+        tokio::task::consume_budget().await;
+        match self.endpoint().receive_at_once(self, buffer) {
+            Some((len, from)) => Ok((len.min(buffer.len()), from)),
+            None => self.recv_with(copy_into(buffer)).await,
+        }
     }
 
     /// The same, without the sender.

@@ -58,8 +58,12 @@ impl AsyncEndpoint {
         completion: Option<Completion>,
     ) -> Result<usize, SendError> {
         let (to, parts, len) = (to.map(Into::into), [IoSlice::new(payload)], payload.len());
-        let attempt =
-            |checked| self.endpoint.attempt(self.as_fd(), to, &parts, len, completion, checked);
+        let attempt = |checked| {
+            if completion.is_none() && self.endpoint.send_at_once(self, to, &parts, len).is_some() {
+                return Ok(Attempt::Sent { filled: None });
+            }
+            self.endpoint.attempt(self.as_fd(), to, &parts, len, completion, checked)
+        };
         self.send_when_possible(attempt).await.map(|()| len)
     }
 
