@@ -182,4 +182,11 @@ pub struct Batched {
     pub len: u32,
 }
 
+impl User<Batched> {
+    /// Reports how many bytes the entry's message had.
+    pub fn set_len(self, len: usize) -> Result<()> {
+        self.field(std::mem::offset_of!(Batched, len)).write(len as u32)
+    }
+}
+
 const _: () = assert!(size_of::<Batched>() == size_of::<libc::mmsghdr>());

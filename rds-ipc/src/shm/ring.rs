@@ -291,22 +291,21 @@ impl<'a> Ring<'a> {
         if head.queued(tail) == 0 {
             return Ok(None);
         }
-        let is_sound = head.order() <= self.max_order
-            && head.queued(tail) as usize <= (2 * SMALLEST) << head.order();
-        match self.adjacent(head, tail).next().filter(|_| is_sound) {
-            Some(record) => Ok(Some(record)),
-            None => self.search(head, tail).map(Some),
-        }
-    }
-
-    /// The record at `tail`, which may be behind a skip or in a smaller ring.
-    #[inline(never)]
-    fn search(self, head: Head, mut tail: u32) -> Result<Record<'a>, Corrupt> {
         if head.order() > self.max_order
             || head.queued(tail) as usize > (2 * SMALLEST) << head.order()
         {
             return Err(Corrupt("the head is out of range"));
         }
+        match self.adjacent(head, tail).next() {
+            Some(record) => Ok(Some(record)),
+            None => self.search(head, tail).map(Some),
+        }
+    }
+
+    /// The record at `tail`, which may be behind a skip or in a smaller ring. The head's order has
+    /// been checked.
+    #[inline(never)]
+    fn search(self, head: Head, mut tail: u32) -> Result<Record<'a>, Corrupt> {
         // A skip is always followed by a record.
         for _ in 0..2 {
             let queued = head.queued(tail);

@@ -147,7 +147,7 @@ fn receive_batch(socket: Socket<'_>, mut entry: User<Batched>, most: usize, flag
         let mut answer = Answer::to(entry.cast())?;
         let Answer { parts, control, source, .. } = &mut answer;
         let delivery = deliver(socket, message, parts, flags, Some(control), Some(source))?;
-        entry.field(offset_of!(Batched, len)).write(answer.finish(delivery, flags)? as u32)?;
+        entry.set_len(answer.finish(delivery, flags)? as usize)?;
         entry = entry.at(1);
         Ok(())
     };
@@ -173,8 +173,8 @@ pub fn recvmmsg(
     let (mut received, mut left) = (0, None);
     while received < count as usize && left != Some(Duration::ZERO) {
         let entry = batch.at(received);
-        let result = recvmsg(socket, entry.cast(), flags)
-            .and_then(|len| entry.field(offset_of!(Batched, len)).write(len as u32));
+        let result =
+            recvmsg(socket, entry.cast(), flags).and_then(|len| entry.set_len(len as usize));
         match result {
             Ok(()) => received += 1,
             Err(errno) if received == 0 => return Err(errno),

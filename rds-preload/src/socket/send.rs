@@ -1,7 +1,7 @@
 //! Every form of sending.
 
 use std::io::IoSlice;
-use std::mem::{MaybeUninit, offset_of};
+use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::slice;
 use std::sync::atomic::Ordering::Relaxed;
@@ -87,17 +87,13 @@ pub fn sendmmsg(
             sent += batched;
             continue;
         }
-        match sendmsg(socket, entry.cast(), flags).and_then(|len| set_len(entry, len as usize)) {
+        match sendmsg(socket, entry.cast(), flags).and_then(|len| entry.set_len(len as usize)) {
             Ok(()) => sent += 1,
             Err(errno) if sent == 0 => return Err(errno),
             Err(_) => break,
         }
     }
     Ok(sent as c_int)
-}
-
-fn set_len(entry: User<Batched>, len: usize) -> Result<()> {
-    entry.field(offset_of!(Batched, len)).write(len as u32)
 }
 
 /// Queues some of the first entries, if they are plain and have the same name, and returns how
@@ -122,7 +118,7 @@ fn send_batch(
     let sent = socket.endpoint.send_batch(socket, to, (0..most).map_while(alike));
     for entry in (0..sent).map(|index| first.at(index)) {
         // These have all been read once already.
-        let _ = unpack(entry.cast()).and_then(|(parts, ..)| set_len(entry, total_len(parts)));
+        let _ = unpack(entry.cast()).and_then(|(parts, ..)| entry.set_len(total_len(parts)));
     }
     Some(sent)
 }

@@ -31,15 +31,6 @@ impl Header {
     }
 }
 
-/// Takes a whole frame off the front of `frames`.
-#[inline]
-fn split_frame<'a>(frames: &mut &'a [u8]) -> Option<(&'a Header, &'a [u8])> {
-    let header = Header::peek(frames)?;
-    let (payload, rest) = frames[HEADER_LEN..].split_at_checked(header.len.get() as usize)?;
-    *frames = rest;
-    Some((header, payload))
-}
-
 /// Copies whole `frames` to `packed`, with bundles in place of those that can be in one. Returns how
 /// many bytes that took.
 ///
@@ -47,7 +38,7 @@ fn split_frame<'a>(frames: &mut &'a [u8]) -> Option<(&'a Header, &'a [u8])> {
 /// If `packed` is shorter than `frames`.
 pub fn pack(mut frames: &[u8], packed: &mut [u8]) -> usize {
     let mut end = 0;
-    while let Some((first, payload)) = split_frame(&mut frames) {
+    while let Some((first, payload)) = Header::take_frame(&mut frames) {
         let (start, mut header) = (end, *first);
         end += HEADER_LEN;
         let mut next = first.sequence.get().wrapping_add(1);
@@ -64,7 +55,7 @@ pub fn pack(mut frames: &[u8], packed: &mut [u8]) -> usize {
         {
             end = append(packed, end, payload);
             while Header::peek(frames).is_some_and(|later| follows(later, next, end))
-                && let Some((later, payload)) = split_frame(&mut frames)
+                && let Some((later, payload)) = Header::take_frame(&mut frames)
             {
                 (end, next) = (append(packed, end, payload), next.wrapping_add(1));
                 if later.ack != 0 || later.flags != first.flags {
@@ -158,7 +149,7 @@ mod tests {
                 ((h.source.get(), h.destination.get()), h.flags & !flag::ACK_REQUIRED);
             seen.push((ports.0, ports.1, h.sequence.get(), flags, h.extensions, payload.to_vec()));
         };
-        while let Some((header, payload)) = split_frame(&mut frames) {
+        while let Some((header, payload)) = Header::take_frame(&mut frames) {
             if !header.is_bundle() {
                 note(header, payload);
                 continue;

@@ -125,6 +125,15 @@ impl Header {
         Self::mut_from_prefix(bytes).ok().map(|(header, _)| header)
     }
 
+    /// Takes a whole frame off the front of `frames`, and returns its header and payload.
+    #[inline]
+    pub fn take_frame<'a>(frames: &mut &'a [u8]) -> Option<(&'a Self, &'a [u8])> {
+        let header = Self::peek(frames)?;
+        let (payload, rest) = frames[HEADER_LEN..].split_at_checked(header.len.get() as usize)?;
+        *frames = rest;
+        Some((header, payload))
+    }
+
     /// The wire form.
     #[inline]
     pub fn bytes(&self) -> &[u8] {

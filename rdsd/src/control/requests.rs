@@ -86,15 +86,13 @@ pub(super) async fn serve(
             Ok(Request::Reset { local, remote, tos }) => {
                 privileged::reset(&services, client, local, remote, tos).map(alone)
             }
-            Ok(request @ Request::Attach { .. }) => {
-                end_bias(&services.engine, attached).await.and_then(|()| {
-                    services
-                        .engine
-                        .with(|engine| answer(engine, request, &stream, client, attached))
-                })
-            }
             Ok(request) => {
-                services.engine.with(|engine| answer(engine, request, &stream, client, attached))
+                let ready = match request {
+                    Request::Attach { .. } => end_bias(&services.engine, attached).await,
+                    _ => Ok(()),
+                };
+                let answer = |engine: &mut _| answer(engine, request, &stream, client, attached);
+                ready.and_then(|()| services.engine.with(answer))
             }
             Err(refusal) => Err(refusal),
         };

@@ -171,31 +171,25 @@ fn dispatch(
         };
         let (payload, mut rest) = bytes[HEADER_LEN..].split_at_checked(len)?;
         let mut conn = tables.peers.edit(id, txn);
-        let (ends, from) = (conn.protocol.key(), (id, conn.protocol.has_grants()));
-        let begin = |cx: &Context| Arrival::new(ends, from, last_chance, cx);
-        if conn.protocol.is_bundle(header) {
-            let arrival = arrival.get_or_insert_with(|| begin(cx));
-            if let Err(stop) = take_bundle(tables, txn, cx, key, arrival, header, payload) {
-                return Some(stop);
-            }
-            *bytes = rest;
-            if txn.is_full() {
-                return Some(Progress::More);
-            }
-            continue;
-        }
-        match conn.protocol.handle_frame(link, header, cx.now) {
+        // Each message of a bundle gets a verdict of its own.
+        let is_bundle = conn.protocol.is_bundle(header);
+        let verdict = match is_bundle {
+            true => Verdict::Deliver,
+            false => conn.protocol.handle_frame(link, header, cx.now),
+        };
+        match verdict {
             Verdict::Deliver => {
-                let arrival = arrival.get_or_insert_with(|| begin(cx));
-                if !take_message(tables, txn, cx, id, arrival, header, payload) {
-                    return Some(Progress::Paused(header.destination.get()));
+                let arrival = arrival.get_or_insert_with(|| {
+                    let from = (id, conn.protocol.has_grants());
+                    Arrival::new(conn.protocol.key(), from, last_chance, cx)
+                });
+                let taken = match is_bundle {
+                    true => take_bundle(tables, txn, cx, key, arrival, header, payload),
+                    false => take_run(tables, txn, cx, key, arrival, (header, payload), &mut rest),
+                };
+                if let Err(stop) = taken {
+                    return Some(stop);
                 }
-                let Tables { sockets, peers, .. } = tables;
-                let alike =
-                    deliver::alike(sockets, txn, &mut cx.counters, arrival, header, &mut rest);
-                let conn = peers.edit(id, txn);
-                conn.traffic.received.add(alike.messages, alike.bytes);
-                conn.protocol.handle_consumed(link, alike.last);
             }
             Verdict::Answer => {
                 cx.counters.recv_ping += 1;
@@ -223,6 +217,28 @@ fn dispatch(
     }
 }
 
+/// Delivers a message, and those like it at the front of `rest`.
+#[inline]
+fn take_run<'a>(
+    tables: &mut Tables,
+    txn: &mut Txn,
+    cx: &mut Context,
+    key: LinkKey,
+    arrival: &mut Arrival,
+    (header, payload): (&'a Header, &[u8]),
+    rest: &mut &'a [u8],
+) -> Result<(), Progress> {
+    let Link { id: link, conn: id, .. } = tables.links[key];
+    if !take_message(tables, txn, cx, id, arrival, header, payload) {
+        return Err(Progress::Paused(header.destination.get()));
+    }
+    let alike = deliver::alike(&mut tables.sockets, txn, &mut cx.counters, arrival, header, rest);
+    let conn = tables.peers.edit(id, txn);
+    conn.traffic.received.add(alike.messages, alike.bytes);
+    conn.protocol.handle_consumed(link, alike.last);
+    Ok(())
+}
+
 /// Delivers the messages of a bundle. One that stops halfway is presented again from its start.
 #[inline(never)]
 fn take_bundle(
@@ -244,6 +260,7 @@ fn take_bundle(
         let header = Header { len: (payload.len() as u32).into(), ..bundle.last_header() };
         match tables.peers.edit(id, txn).protocol.handle_frame(link, &header, cx.now) {
             Verdict::Deliver => {}
+            // Not counted, as it may be one that was delivered before this bundle stopped halfway.
             Verdict::Duplicate => continue,
             Verdict::Defer => return Err(Progress::Deferred),
             Verdict::Abandon => return Err(Progress::Abandoned),

@@ -15,7 +15,7 @@ use rds_proto::{ConnKey, PathKey, Time, TransportKind};
 use zerocopy::IntoBytes;
 
 use super::{Backlogs, Branching, Expiry, Pause};
-use crate::state::{Advance, Committed, Folder, Log, Origin, Terms, is_underused};
+use crate::state::{Advance, Committed, Folder, Log, Origin, Segment, Terms, is_underused};
 use crate::throttle::Throttle;
 
 /// Answers that may wait in one log. A peer that pings and never acknowledges gets no more.
@@ -271,6 +271,19 @@ impl Conn {
     #[inline]
     pub(crate) fn is_all_written(&self) -> bool {
         self.cursor.position() == self.log.end()
+    }
+
+    /// About how many bytes of the log are still to be written.
+    #[inline]
+    pub(crate) fn unwritten(&self) -> usize {
+        self.log.end().wrapping_sub(self.cursor.position()) as usize
+    }
+
+    /// The segments of a write. Part of the first may have been written already.
+    #[inline]
+    pub(crate) fn segments_of(&self, stamped: Stamped) -> impl Iterator<Item = Segment<'_>> {
+        let at = move |at| if at == stamped.end { None } else { self.log.segment(at) };
+        std::iter::successors(at(self.cursor.position()), move |segment| at(segment.next))
     }
 
     /// Whether the log has something that may be written now.

@@ -34,17 +34,16 @@ impl Bundler {
     /// Whether to pack the write of these segments.
     #[inline]
     pub(crate) fn is_worthwhile(&self, conn: &Conn, segments: Stamped) -> bool {
-        let mut at = conn.cursor().position();
-        if (segments.end.wrapping_sub(at) as usize) < MANY * HEADER_LEN
+        if conn.unwritten() < MANY * HEADER_LEN
             || !(self.enabled && conn.protocol().takes_bundles())
             || conn.cursor().offset() > 0
         {
             return false;
         }
         let (mut runs, mut count, mut bytes) = (0, 0, 0);
-        while let Some(segment) = conn.log().segment(at).filter(|_| at != segments.end) {
+        for segment in conn.segments_of(segments) {
             (runs, count) = (runs + 1, count + segment.count() as usize);
-            (bytes, at) = (bytes + segment.frames.len(), segment.next);
+            bytes += segment.frames.len();
         }
         count >= MANY.max(2 * runs) && bytes <= count * (HEADER_LEN + SHORT)
     }

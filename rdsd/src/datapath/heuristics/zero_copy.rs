@@ -39,24 +39,22 @@ impl ZeroCopy {
     /// The last sequence and the bytes of a write that repays it.
     #[inline]
     fn measure(&self, conn: &Conn, link: &Link, segments: Stamped) -> Option<(u64, usize)> {
-        let (mut at, offset) = (conn.cursor().position(), conn.cursor().offset());
-        let at_most = (segments.end.wrapping_sub(at) as usize).saturating_sub(offset);
+        let offset = conn.cursor().offset();
         // A kernel does not say when it has read the pages.
-        if at_most < WORTHWHILE
+        if conn.unwritten() < WORTHWHILE + offset
             || !(self.enabled && link.capabilities.zero_copy)
             || conn.protocol().durable().peer != Peer::Rdsd
         {
             return None;
         }
         let (mut count, mut bytes, mut last) = (0, 0, 0);
-        while let Some(segment) = conn.log().segment(at).filter(|_| at != segments.end) {
+        for segment in conn.segments_of(segments) {
             if segment.is_repeat() || segment.origin().is_none() {
                 return None;
             }
-            (count, bytes) = (count + 1, bytes + segment.frames.len());
-            (last, at) = (segment.last(), segment.next);
+            (count, bytes, last) = (count + 1, bytes + segment.frames.len(), segment.last());
         }
-        let bytes = bytes - offset;
+        let bytes = bytes.saturating_sub(offset);
         (bytes >= WORTHWHILE.max(count * WORTHWHILE / 4)).then_some((last, bytes))
     }
 }

@@ -173,12 +173,7 @@ impl<'a> Segment<'a> {
     #[inline]
     pub fn messages(&self) -> impl Iterator<Item = (&'a Header, &'a [u8])> + use<'a> {
         let mut rest = self.frames;
-        std::iter::from_fn(move || {
-            let header = Header::peek(rest)?;
-            let (payload, after) = rest[HEADER_LEN..].split_at_checked(header.len.get() as usize)?;
-            rest = after;
-            Some((header, payload))
-        })
+        std::iter::from_fn(move || Header::take_frame(&mut rest))
     }
 
     pub(super) fn is_sound(&self) -> bool {
