@@ -6,6 +6,7 @@
 //! bystander.
 
 mod application;
+mod bundles;
 mod client;
 mod cm;
 mod control;

@@ -13,6 +13,7 @@ use rds_proto::transport::{
 use rds_proto::wire::{Extensions, HEADER_LEN, Header, PING_PORT, flag};
 use rds_proto::{ConnKey, DropReason, Failure, Time, TransportKind};
 
+use crate::bundles;
 use crate::grants::Grants;
 use crate::observer::Observer;
 use crate::operation_frames::Frames;
@@ -31,6 +32,7 @@ pub struct Link {
     pub sent_too_much: bool,
     pub grants: Grants,
     pub operations: Frames,
+    bundle: bundles::Reader,
     /// Bytes that the daemon may still write.
     pub room: usize,
     /// The most that one read gives.
@@ -45,7 +47,7 @@ pub struct Link {
     /// The part of a header that it has written, and the payload still to come.
     header: Vec<u8>,
     payload: usize,
-    /// The whole length of that payload, unless it is a map or an operation.
+    /// The whole length of that payload, unless it is a map, an operation or a bundle.
     message_len: Option<usize>,
 }
 
@@ -62,14 +64,19 @@ impl Link {
                 }
             }
             self.operations.take(&bytes[..skipped], observer);
+            if let Some(last) = self.bundle.take(&bytes[..skipped], observer) {
+                self.received = self.received.max(last);
+            }
             self.payload -= skipped;
             self.header.extend(&bytes[skipped..][..wanted]);
             bytes = &bytes[skipped + wanted..];
             if let Some(&header) = Header::peek(&self.header) {
                 self.payload = header.check().expect("the daemon wrote a bad header");
-                let is_message = !header.is_map() && !header.has(flag::OPERATION);
+                let is_message =
+                    !(header.is_map() || header.has(flag::OPERATION) || header.is_bundle());
                 self.message_len = Some(self.payload).filter(|_| is_message);
                 self.operations.begin(header);
+                self.bundle.begin(header);
                 self.grants.read(&header, observer);
                 self.received = self.received.max(header.sequence.get());
                 if header.destination == PING_PORT {

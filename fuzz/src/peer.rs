@@ -8,7 +8,7 @@ use rds_proto::wire::{Extensions, Header, Identity, MAP_LEN, PING_PORT, PROBE_PO
 use crate::network::{Link, Network};
 use crate::observer::payload;
 use crate::rig::{LOCAL, PORTS, REMOTE, Rig};
-use crate::{literal, size};
+use crate::{bundles, literal, size};
 
 pub fn act(rig: &mut Rig, script: &mut Unstructured<'_>) -> Result<()> {
     act_on(&mut rig.network.borrow_mut(), script)?;
@@ -109,7 +109,7 @@ fn message(link: &mut Link, script: &mut Unstructured<'_>) -> Result<Header> {
 
 fn frame(header: Header, script: &mut Unstructured<'_>) -> Result<Vec<u8>> {
     if header.is_bundle() {
-        return bundle(header, script);
+        return Ok(bundles::frame(header, script)?.0);
     }
     let mut payload = payload(header.check().unwrap_or(0)).to_vec();
     if header.is_map() && payload.len() == MAP_LEN {
@@ -118,14 +118,4 @@ fn frame(header: Header, script: &mut Unstructured<'_>) -> Result<Vec<u8>> {
         payload[0] = script.arbitrary()?;
     }
     Ok([header.bytes(), &payload].concat())
-}
-
-/// A few short messages under one header. Now and then the last is cut short.
-fn bundle(header: Header, script: &mut Unstructured<'_>) -> Result<Vec<u8>> {
-    let mut packed = Vec::new();
-    for len in script.arbitrary::<[Option<u8>; 4]>()?.into_iter().flatten() {
-        packed.extend([0, len].iter().chain(payload(len.into())));
-    }
-    packed.truncate(packed.len().saturating_sub(script.ratio(1, 8)?.into()));
-    Ok([Header { len: (packed.len() as u32).into(), ..header }.bytes(), &packed].concat())
 }

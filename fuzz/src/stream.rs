@@ -1,4 +1,4 @@
-//! Long messages in both directions, between applications and an rdsd peer that offers grants.
+//! Long messages and bursts in both directions, between applications and an rdsd that offers grants.
 //!
 //! Each move first sets up whatever it lacks, so a few bytes of script move a megabyte. The other
 //! moves act on the same links and sockets, and so disturb these at any point.
@@ -16,7 +16,7 @@ use crate::grants::{self, ASK, GRANT, RELEASE};
 use crate::network::Network;
 use crate::observer::payload;
 use crate::rig::{LOCAL, REMOTE, Rig};
-use crate::{long_size, size};
+use crate::{bundles, long_size, size};
 
 /// The ports that sockets can bind.
 const PORTS: [u16; 3] = [2, 3, 4];
@@ -33,6 +33,8 @@ pub fn act(rig: &mut Rig, script: &mut Unstructured<'_>) -> Result<()> {
             let len = rig.spend(long_size(script)?);
             message(&mut rig.network.borrow_mut(), id, port, len, script)?;
         }
+        18 => send_burst(rig, index, key.remote, script)?,
+        19 => bundle(&mut rig.network.borrow_mut(), id, port, script)?,
         _ => signal(&mut rig.network.borrow_mut(), id, port, script)?,
     }
     rig.maybe_settle(script)
@@ -55,7 +57,7 @@ pub fn link(
 /// An rdsd's greeting with every ability but TLS, and the second frame that confirms its generation.
 pub fn greeting(knows: u32) -> Vec<u8> {
     let mut hello = Header { sequence: 1.into(), ..Header::new(PROBE_PORT, PING_PORT, 0) };
-    hello.extensions[6..12].copy_from_slice(&[0x52, 23, 0, 0, 0, 7]);
+    hello.extensions[6..12].copy_from_slice(&[0x52, 55, 0, 0, 0, 7]);
     hello.extensions[12..].copy_from_slice(&knows.to_be_bytes());
     [hello.bytes(), Header::new(0, 0, 0).bytes()].concat()
 }
@@ -116,6 +118,41 @@ fn send(rig: &mut Rig, index: usize, remote: IpAddr, script: &mut Unstructured<'
             rig.network.borrow_mut().observer.note("application_sent_too_much");
         }
     }
+    Ok(())
+}
+
+/// Enough short messages for the daemon to bundle them.
+fn send_burst(
+    rig: &mut Rig,
+    index: usize,
+    remote: IpAddr,
+    script: &mut Unstructured<'_>,
+) -> Result<()> {
+    let (len, to) = (script.arbitrary::<u8>()?, (remote, *script.choose(&PORTS)?).into());
+    for extra in 0..if rig.applications[index].rogue { 0 } else { script.arbitrary::<u8>()? } {
+        let len = rig.spend(usize::from(len) + usize::from(extra % 3));
+        rig.applications[index].send(Some(to), payload(len));
+    }
+    Ok(())
+}
+
+/// The peer sends a bundle, which may begin with messages that it has sent already.
+fn bundle(
+    network: &mut Network,
+    id: LinkId,
+    port: u16,
+    script: &mut Unstructured<'_>,
+) -> Result<()> {
+    let (link, mut header) = (network.link(id), Header::new(PORTS[0], port, 0));
+    let before = link.sent.wrapping_sub(*script.choose(&[0, 0, 1, 2])?);
+    (header.sequence, header.ack) = (before.wrapping_add(1).into(), link.received.into());
+    header.extensions[0] = bundles::MARK;
+    let (frame, count) = bundles::frame(header, script)?;
+    link.sent = link.sent.max(before.wrapping_add(count));
+    network.observer.note("peer_sent_a_bundle");
+    network.feed(id, &frame);
+    let late = late_part(frame.len(), script)?;
+    network.delay(id, late);
     Ok(())
 }
 

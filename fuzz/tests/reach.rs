@@ -1,4 +1,4 @@
-//! Generated inputs of the size that libFuzzer is given reach long messages, grants and TLS.
+//! Generated inputs of the size that libFuzzer is given reach long messages, grants, bundles and TLS.
 
 use rds_fuzz::Counters;
 
@@ -45,6 +45,11 @@ fn wire_reaches_grants() {
         "recv_grant_waits",
     ];
     reach(rds_fuzz::wire, &[], &expected);
+}
+
+#[test]
+fn wire_reaches_bundles() {
+    reach(rds_fuzz::wire, &[], &["peer_got_a_bundle", "peer_sent_a_bundle"]);
 }
 
 #[test]
