@@ -16,11 +16,14 @@ use rds_tests::{
 use super::support::*;
 use crate::support::{FAULTS, inflict};
 
+/// The options of the audit in each direction.
+const SHORT_AND_LONG: [&str; 2] = ["-r 5000 -m 4096", "-r 200 -m 300000"];
+
 #[test]
 fn audited_streams_survive_random_faults() {
     let Some(netns) = Netns::new() else { return };
     let (a, b) = pair(Daemon::builder().netns(&netns));
-    survive_random_faults(&netns, a, b);
+    survive_random_faults(&netns, [a, b], SHORT_AND_LONG);
 }
 
 #[test]
@@ -28,15 +31,24 @@ fn audited_streams_survive_random_faults_over_tls() {
     let Some(netns) = Netns::new() else { return };
     let (authority, (a, b)) = (Authority::new("faults"), address_pair());
     let [a, b] = [a, b].map(|address| authority.start(Daemon::builder().netns(&netns), address));
-    survive_random_faults(&netns, a, b);
+    survive_random_faults(&netns, [a, b], SHORT_AND_LONG);
 }
 
-fn survive_random_faults(netns: &Netns, a: Daemon, b: Daemon) {
+#[test]
+fn bundled_streams_survive_random_faults() {
+    let Some(netns) = Netns::new() else { return };
+    let (a, b) = pair(Daemon::builder().netns(&netns));
+    let bundled = survive_random_faults(&netns, [a, b], ["-r 200000 -m 200"; 2]);
+    assert!(bundled > 0, "no fault struck a daemon that had written a bundle");
+}
+
+/// Returns how many of the faults struck a daemon that had written bundles.
+fn survive_random_faults(netns: &Netns, [a, b]: [Daemon; 2], options: [&str; 2]) -> u64 {
     let seed = scale("RDS_SEED", fastrand::u64(..));
     println!("RDS_SEED={seed}");
     let mut random = fastrand::Rng::with_seed(seed);
-    let audits = Audits::start(&a, &b, ["-r 5000 -m 4096", "-r 200 -m 300000"]);
-    let (mut daemons, mut made) = ([a, b], [0u64; 4]);
+    let audits = Audits::start(&a, &b, options);
+    let (mut daemons, mut made, mut bundled) = ([a, b], [0u64; 4], 0);
     let faults = scale("RDS_FAULTS", 100);
     while made.iter().sum::<u64>() < faults {
         let (victim, kind) = (random.usize(..2), random.usize(..4));
@@ -46,12 +58,13 @@ fn survive_random_faults(netns: &Netns, a: Daemon, b: Daemon) {
             wait_until("messages to arrive", || {
                 counter(&daemons[victim], "recv_messages") > before
             });
+            bundled += u64::from(counter(&daemons[victim], "link_bundled_writes") > 0);
         }
         thread::sleep(Duration::from_micros(random.u64(..10_000)));
         made[kind] += u64::from(inflict(netns, &mut daemons, victim, kind));
     }
     let messages = audits.finish();
-    println!("{messages} messages through {made:?} of {FAULTS:?}");
+    println!("{messages} messages through {made:?} of {FAULTS:?}, {bundled} after bundles");
     assert!(made.iter().all(|&count| count > 0), "a kind of fault never took effect: {made:?}");
     for daemon in &daemons {
         assert_eq!(
@@ -59,6 +72,7 @@ fn survive_random_faults(netns: &Netns, a: Daemon, b: Daemon) {
             (0, 0)
         );
     }
+    bundled
 }
 
 /// How many words the journal says that an unfinished commit has.
