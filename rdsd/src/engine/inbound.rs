@@ -131,7 +131,8 @@ pub(super) fn device_changed(links: &mut Links, cx: &mut Context, name: String, 
     links.listeners.retry_soon(cx.now);
 }
 
-/// Gives each readable link one read, and commits what it brought.
+/// Gives each readable link one read, and commits what it brought. Those that a turn does not
+/// reach are first in the next.
 #[inline]
 pub(super) fn serve_links(tables: &mut Tables, txn: &mut Txn, cx: &mut Context) {
     for _ in 0..tables.links.readable.len() {
@@ -164,5 +165,8 @@ pub(super) fn serve_links(tables: &mut Tables, txn: &mut Txn, cx: &mut Context) 
             tables.peers.pending.add(conn);
         }
         actions::run(tables, txn, cx, conn);
+        if cx.heuristics.grace.gives_way() {
+            break;
+        }
     }
 }

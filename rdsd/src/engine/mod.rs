@@ -151,6 +151,7 @@ impl Engine {
         let now = self.tick();
         let Self { tables, txn, cx, .. } = self;
         let (movements, writes) = (cx.counters.movements(), cx.counters.link_writes);
+        cx.heuristics.grace.begin_turn();
         tables.sockets.poll_doorbells(now);
         outbound::serve_sockets(tables, txn, cx);
         // What the sockets brought goes out before the network is looked at, for latency's sake.
@@ -164,6 +165,12 @@ impl Engine {
         let committed = commit(tables, txn, cx);
         tables.sockets.serve_doorbells(&committed, cx.now);
         cx.counters.movements() != movements
+    }
+
+    /// Whether the last turn found a reader falling behind, which may be waiting for this core.
+    #[inline]
+    pub(crate) fn gives_way(&self) -> bool {
+        self.cx.heuristics.grace.gives_way()
     }
 
     fn run_timers(&mut self) {

@@ -47,6 +47,10 @@ impl Pace {
         let end = began + SLICE;
         loop {
             let moved = engine.turn();
+            if engine.gives_way() {
+                // Not through the spinner, which takes a long yield for a loss.
+                std::thread::yield_now();
+            }
             // A spin fails only if a turn that began after its end still found nothing.
             if let Some((_, way)) = self.spin.take_if(|(until, _)| moved || began >= *until) {
                 self.backoffs[way].record(moved);

@@ -1,7 +1,8 @@
 //! Time for a reader to catch up before its port is marked as congested.
 //!
 //! Marking a port and clearing it sends two maps to every peer of its address. Where those are
-//! many, the reader first gets about the time that this would take.
+//! many, the reader first gets about the time that this would take. That is of no use while the
+//! daemon has the reader's core, so it also **gives way**: it ends its turn early and yields.
 
 use std::time::Duration;
 
@@ -15,17 +16,39 @@ use crate::table::SocketId;
 
 /// About what it takes to send one peer two maps.
 const PER_PEER: Duration = Duration::from_micros(50);
+/// The daemon gives way when a grace begins, and whenever the ring has grown by this many bytes.
+const STEP: u64 = 256 << 10;
+
+/// The grace of a socket that holds too much.
+#[derive(Debug)]
+struct Period {
+    /// When it is marked, unless it has been read by then.
+    end: Time,
+    /// The ring space at which the daemon next gives way.
+    next_step: u64,
+}
 
 #[derive(Debug)]
 pub(crate) struct Grace {
     enabled: bool,
-    /// When each socket that holds too much is marked, unless it has been read by then.
-    ends: SecondaryMap<SocketId, Time>,
+    periods: SecondaryMap<SocketId, Period>,
+    gives_way: bool,
 }
 
 impl Grace {
     pub(super) fn new(enabled: bool) -> Self {
-        Self { enabled, ends: SecondaryMap::default() }
+        Self { enabled, periods: SecondaryMap::default(), gives_way: false }
+    }
+
+    #[inline]
+    pub(crate) fn begin_turn(&mut self) {
+        self.gives_way = false;
+    }
+
+    /// Whether to read no more links in this turn, and to yield after it.
+    #[inline]
+    pub(crate) fn gives_way(&self) -> bool {
+        self.gives_way
     }
 
     /// Whether to mark a socket that holds more than its buffer. The grace also ends once a quarter
@@ -41,26 +64,37 @@ impl Grace {
     ) -> bool {
         let audience = || socket.address.map_or(0, |bound| peers.map_audience(bound.ip()));
         let (_, space) = socket.page.unread(socket.read_cursor());
-        self.end(id, now, audience) <= now || space > socket.page.space_limit() + overrun / 4
+        space > socket.page.space_limit() + overrun / 4 || !self.lasts(id, space, now, audience)
     }
 
-    fn end(&mut self, id: SocketId, now: Time, audience: impl FnOnce() -> usize) -> Time {
-        let Some(entry) = self.ends.entry(id).filter(|_| self.enabled) else { return now };
-        *entry.or_insert_with(|| match audience() {
-            ..MANY_CONNECTIONS => now,
-            peers => now + PER_PEER * peers as u32,
-        })
+    /// Begins or continues the grace of a socket whose ring holds `space` bytes.
+    fn lasts(
+        &mut self,
+        id: SocketId,
+        space: u64,
+        now: Time,
+        audience: impl FnOnce() -> usize,
+    ) -> bool {
+        let Some(entry) = self.periods.entry(id).filter(|_| self.enabled) else { return false };
+        let period = entry.or_insert_with(|| match audience() {
+            ..MANY_CONNECTIONS => Period { end: now, next_step: 0 },
+            peers => Period { end: now + PER_PEER * peers as u32, next_step: 0 },
+        });
+        if now < period.end && space >= period.next_step {
+            (period.next_step, self.gives_way) = (space + STEP, true);
+        }
+        now < period.end
     }
 
     /// The socket holds no more than its buffer.
     #[inline]
     pub(crate) fn cancel(&mut self, id: SocketId) {
-        self.ends.remove(id);
+        self.periods.remove(id);
     }
 
     /// Whether the socket needs another look, even if nothing more arrives for it.
     pub(crate) fn is_running(&self, id: SocketId) -> bool {
-        self.ends.contains_key(id)
+        self.periods.contains_key(id)
     }
 }
 
@@ -70,15 +104,31 @@ mod tests {
 
     use super::*;
 
+    fn grace() -> (Grace, SocketId) {
+        (Grace::new(true), SlotMap::<SocketId, ()>::default().insert(()))
+    }
+
     #[test]
     fn only_a_port_with_many_peers_gets_time_and_only_once_until_it_is_read() {
-        let (mut grace, id) = (Grace::new(true), SlotMap::<SocketId, ()>::default().insert(()));
-        let (start, later) = (Time::from_nanos(1), Time::from_nanos(1000));
-        assert_eq!(grace.end(id, start, || MANY_CONNECTIONS - 1), start);
+        let ((mut grace, id), start) = (grace(), Time::from_nanos(1));
+        assert!(!grace.lasts(id, 0, start, || MANY_CONNECTIONS - 1));
         grace.cancel(id);
         assert!(!grace.is_running(id));
-        assert_eq!(grace.end(id, start, || 100), start + 100 * PER_PEER);
-        assert_eq!(grace.end(id, later, || 100), start + 100 * PER_PEER);
-        assert_eq!(Grace::new(false).end(id, start, || 100), start);
+        let lasts = [0, 99, 100].map(|n| grace.lasts(id, 0, start + n * PER_PEER, || 100));
+        assert_eq!(lasts, [true, true, false]);
+        assert!(!Grace::new(false).lasts(id, 0, start, || 100));
+    }
+
+    #[test]
+    fn the_daemon_gives_way_once_for_each_step_while_a_grace_lasts() {
+        let ((mut grace, id), start) = (grace(), Time::from_nanos(1));
+        let mut gives_way = |space, now| {
+            grace.begin_turn();
+            grace.lasts(id, space, now, || 100);
+            grace.gives_way()
+        };
+        let turns = [1, STEP, STEP + 1, 2 * STEP].map(|space| gives_way(space, start));
+        assert_eq!(turns, [true, false, true, false]);
+        assert!(!gives_way(9 * STEP, start + 100 * PER_PEER));
     }
 }
