@@ -3,7 +3,7 @@
 
 use rds_proto::ConnKey;
 use rds_proto::connection::Undelivered;
-use rds_proto::wire::{HEADER_LEN, Header, PING_PORT, flag};
+use rds_proto::wire::{Header, PING_PORT, flag};
 use zerocopy::IntoBytes;
 
 use super::deliver::{self, Arrival, Delivery};
@@ -61,11 +61,7 @@ fn deliver_segments(
         at = segment.next;
         let Some(origin) = segment.origin() else { continue };
         let mut rest = segment.frames;
-        while let Some(mut header) = Header::peek(rest)
-            && let Some((payload, after)) =
-                rest[HEADER_LEN..].split_at_checked(header.len.get() as usize)
-        {
-            rest = after;
+        while let Some((mut header, payload)) = Header::take_frame(&mut rest) {
             let (source, port) = (header.source.get(), header.destination.get());
             // After a pause or a restart, the start of a segment may have been delivered already.
             if header.sequence.get() >= conn.protocol.durable().next_rx {
