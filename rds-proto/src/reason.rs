@@ -241,6 +241,10 @@ reasons! {
             "The other end stalled, or does not speak TLS 1.3. Check what connects to the port, and the path's MTU."
         73 TlsBadRecord TcpBadFrame "TLS record was damaged"
             "Bytes were changed on the way, and none of them was delivered. Check the path, and both hosts' memory."
+        74 DialBackFailed ConnConnectFail "peer could not be dialled back"
+            "The peer connected, but takes no connection. A kernel or an older rdsd needs its port open, and no NAT."
+        75 NoDialBack ReconnectTimeout "peer did not dial back"
+            "The peer's log has the cause. A kernel or an older rdsd needs this host's port open, and no NAT."
     ]
 }
 

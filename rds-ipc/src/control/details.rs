@@ -11,8 +11,8 @@ use std::ops::{Deref, DerefMut};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    ConnectionReport, ConnectionState, DaemonReport, GroupReport, ListenerReport, Queues, Report,
-    SocketReport,
+    ConnectionReport, ConnectionState, DaemonReport, FailedPeer, GroupReport, ListenerReport,
+    Queues, Report, SocketReport,
 };
 
 /// One part of a [`Report`], to which it dereferences, and its details.
@@ -171,6 +171,8 @@ pub struct DetailedReport {
     pub counters: BTreeMap<String, u64>,
     /// The addresses given to it. Empty when it serves loopback alone.
     pub listeners: Vec<ListenerReport>,
+    /// The latest peers that failed without having a connection.
+    pub failed_peers: Vec<FailedPeer>,
     /// Open sockets, and closed ones that still linger.
     pub sockets: Vec<DetailedSocket>,
     /// Connections.
@@ -229,6 +231,7 @@ impl From<Report> for DetailedReport {
             daemon: report.daemon.into(),
             counters: report.counters,
             listeners: report.listeners,
+            failed_peers: Vec::new(),
             sockets: report.sockets.into_iter().map(Into::into).collect(),
             connections: report.connections.into_iter().map(Into::into).collect(),
             bonding: report.bonding,

@@ -8,6 +8,7 @@ mod channel;
 mod details;
 mod event;
 mod extended;
+mod failed_peer;
 mod frame;
 pub mod mailbox;
 mod process_names;
@@ -23,6 +24,7 @@ pub use details::{
 };
 pub use event::{Event, EventKind};
 pub use extended::{ExtendedReply, ExtendedRequest};
+pub use failed_peer::FailedPeer;
 pub use frame::{Frame, FrameError, MAX_REQUEST, VERSION};
 pub use process_names::name_processes;
 pub use rds_proto::transport::{LinkInfo, RdmaInfo};

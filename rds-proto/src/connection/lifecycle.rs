@@ -7,7 +7,7 @@ use super::{
     Action, Barrier, Connection, Idleness, Link, PausedLink, Peer, PingAck, Role, Session,
 };
 use crate::transport::{Greeting, LinkId};
-use crate::{DropReason, Failure, Time, TransportKind};
+use crate::{DropReason, Failure, Reason, Time, TransportKind};
 
 /// How long a half-closed link may take to end.
 const DRAIN: Duration = Duration::from_secs(1);
@@ -309,7 +309,7 @@ impl Connection {
 
     pub(super) fn dial_back_missed(&mut self, now: Time) {
         let detail = "the peer, which has the lower address, did not connect back";
-        self.attempt_failed(DropReason::ReconnectTimeout.with(detail), now);
+        self.attempt_failed(Reason::NoDialBack.with(detail), now);
     }
 
     fn is_silent_kernel(&self, link: &Link) -> bool {
@@ -453,9 +453,15 @@ impl Connection {
     }
 
     fn attempt_failed(&mut self, failure: Failure, now: Time) {
+        let was_asked = std::mem::take(&mut self.was_asked_to_dial);
         // The two ends have only found out whether to use TLS, and the peer still waits for a link.
-        let is_owed = std::mem::take(&mut self.was_asked_to_dial)
-            && failure.reason == DropReason::Reconfigured;
+        let is_owed = was_asked && failure.reason == DropReason::Reconfigured;
+        let failure = match failure.cause() {
+            (Reason::ConnConnectFail | Reason::ReconnectTimeout, detail) if was_asked => {
+                Reason::DialBackFailed.with(detail)
+            }
+            _ => failure,
+        };
         self.report(failure, false, now);
         if (self.redials() || is_owed) && !self.stopped {
             // An attempt that hung for longer than the delay has waited long enough already.

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use anyhow::Result;
 use rds_client::Reason;
-use rds_client::control::{DetailedReport, DropRecord};
+use rds_client::control::{DetailedReport, DropRecord, FailedPeer};
 use serde_json::json;
 use strum::IntoEnumIterator;
 
@@ -27,7 +27,7 @@ pub(super) fn with_detail(reason: &str, detail: &str) -> String {
     if detail.is_empty() { reason.into() } else { format!("{reason} ({detail})") }
 }
 
-/// A drop, and whose it is. A listener's failure has no peer.
+/// A drop, and whose it is. A listener's own failure has no peer.
 pub(super) struct Entry<'a> {
     pub local: IpAddr,
     pub remote: Option<IpAddr>,
@@ -44,6 +44,20 @@ impl Entry<'_> {
     }
 }
 
+/// Leaves each listener only the failures that no row of `failed_peers` has, so that the tables show
+/// none twice.
+pub(super) fn count_once(report: &mut DetailedReport) {
+    for listener in &mut report.listeners {
+        let rows = report.failed_peers.iter().filter(|row| row.local == listener.address);
+        for FailedPeer { failure, .. } in rows {
+            let count = listener.failures.entry(failure.reason.clone()).or_default();
+            *count = count.saturating_sub(failure.count.into());
+            listener.last_failure.take_if(|last| last.at == failure.at);
+        }
+        listener.failures.retain(|_, count| *count > 0);
+    }
+}
+
 /// Every drop that the daemon remembers, oldest first.
 pub(super) fn entries(report: &DetailedReport) -> Vec<Entry<'_>> {
     let has_paths = label::has_paths(report);
@@ -56,11 +70,19 @@ pub(super) fn entries(report: &DetailedReport) -> Vec<Entry<'_>> {
             drop,
         })
     });
+    let of_peers =
+        report.failed_peers.iter().map(|FailedPeer { local, remote, failure, .. }| Entry {
+            local: *local,
+            remote: Some(*remote),
+            tos: 0,
+            path: None,
+            drop: failure,
+        });
     let of_listeners = report.listeners.iter().filter_map(|listener| {
         let drop = listener.last_failure.as_ref()?;
         Some(Entry { local: listener.address, remote: None, tos: 0, path: None, drop })
     });
-    let mut entries: Vec<_> = of_connections.chain(of_listeners).collect();
+    let mut entries: Vec<_> = of_connections.chain(of_peers).chain(of_listeners).collect();
     entries.sort_by_key(|entry| &entry.drop.at);
     entries
 }
@@ -88,6 +110,9 @@ pub(super) fn summary(report: &DetailedReport) -> String {
         for (reason, count) in counts {
             *sums.entry((reason, peer)).or_default() += count;
         }
+    }
+    for FailedPeer { remote, failure, .. } in &report.failed_peers {
+        *sums.entry((&failure.reason, Some(*remote))).or_default() += u64::from(failure.count);
     }
     let entries = entries(report);
     let latest: BTreeMap<_, _> =

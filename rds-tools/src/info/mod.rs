@@ -156,6 +156,7 @@ impl Peers {
     fn narrow(&self, mut report: DetailedReport) -> DetailedReport {
         report.connections.retain(|connection| self.include(connection.remote));
         report.connections.sort_by_key(|c| (c.local, c.remote, c.tos, c.details.path));
+        report.failed_peers.retain(|row| self.include(row.remote));
         report.sockets.retain(|socket| socket.connected.is_none_or(|to| self.include(to.ip())));
         report.sockets.sort_by_key(|socket| (socket.bound, socket.inode));
         if let Some(queues) = &mut report.queues {
@@ -187,10 +188,12 @@ pub fn run(cli: Cli) -> Result<()> {
         return watch::run(daemon.path(), peers, cli.interval.unwrap_or(Duration::from_secs(1)));
     }
     let queues = cli.tables.names_a_queue() || cli.tables.is_empty() && !cli.json;
-    let report = peers.narrow(daemon.detailed_report(queues)?);
+    let mut report = daemon.detailed_report(queues)?;
     if cli.json {
-        return output::json(&report);
+        return output::json(&peers.narrow(report));
     }
+    drops::count_once(&mut report);
+    let report = peers.narrow(report);
     let (fields, unknown) = rdma::choose(cli.fields.as_deref(), cli.verbose);
     output::print(&tables::render(&report, &cli.tables, &fields))?;
     for name in unknown {

@@ -1,6 +1,7 @@
 //! The tables. Those that Oracle's `rds-info` has keep its titles, and the order of its
 //! columns.
 
+use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
 
 use rds_client::control::{
@@ -137,6 +138,15 @@ fn paths(report: &DetailedReport) -> String {
             optional(c.last_drop.as_ref().map(|drop| &drop.reason)),
         ]
     });
+    // A peer that has no connection gets a row for its latest failure, which comes last.
+    let mut failed: BTreeMap<_, _> =
+        report.failed_peers.iter().map(|row| ((row.local, row.remote), &row.failure)).collect();
+    report.connections.iter().for_each(|c| _ = failed.remove(&(c.local, c.remote)));
+    let rows = rows.chain(failed.into_iter().map(|((local, remote), failure)| {
+        let listener = report.listeners.iter().find(|listener| listener.address == local);
+        let (kind, at) = (optional(listener.map(|it| it.transport)), second(Some(&failure.at)));
+        row![local, remote, 0, kind, 0, "-", at, at, failure.count, "---E", "-", failure.reason]
+    }));
     let headings = "<LocalAddr <RemoteAddr Tos <Trans P <Connected@ <Attempt@ <Reset@ Attempts \
                     <RDS Down(Secs) <Reason";
     Table::new("RDS Paths", headings, rows).to_string()

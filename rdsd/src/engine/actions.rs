@@ -151,13 +151,18 @@ fn forget(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: ConnId) {
         return;
     }
     if protocol.history().counts().keys().copied().all(is_routine) {
+        let key = protocol.key();
+        for entry in protocol.history().entries() {
+            let failure = entry.failure.clone();
+            tables.links.listeners.record_failure(key.local, Some(key.remote), failure, entry.at);
+        }
         connections::remove(tables, txn, cx, id, Sequences::Kept);
     } else {
         tables.peers[id].expires = Some(cx.now + KEEP_STRANGER);
     }
 }
 
-/// Whether it is a failure that dialling back a port scanner gives, and so not worth keeping.
+/// Whether it is a failure that dialling back a port scanner gives, and so not worth a connection.
 fn is_routine(reason: DropReason) -> bool {
     use DropReason::{ConnConnectFail, ReconnectTimeout, TcpSendFail, TcpStateClose};
     matches!(reason, ConnConnectFail | ReconnectTimeout | TcpStateClose | TcpSendFail)

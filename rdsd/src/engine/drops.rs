@@ -73,7 +73,7 @@ pub(super) fn note_listener_failure(
         let remote = remote.map(tracing::field::display);
         tracing::warn!(%local, remote, reason, code, detail, suppressed, "incoming link failed");
     }
-    listeners.record_failure(local, failure, cx.now);
+    listeners.record_failure(local, remote, failure, cx.now);
     let reason = reason.into();
     cx.hub.publish(EventKind::ConnectFailed { local, remote, tos: 0, reason, code, detail });
 }

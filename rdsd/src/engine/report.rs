@@ -6,8 +6,8 @@ use std::time::{Duration, SystemTime};
 
 use rds_ipc::control::{
     CertificateReport, ConnectionDetails, ConnectionReport, ConnectionState, ConnectionTls,
-    DaemonDetails, DaemonReport, DaemonTls, Detailed, DetailedReport, DropRecord, GroupReport,
-    ListenerReport, QueuedMessage, Queues, SocketDetails, SocketReport,
+    DaemonDetails, DaemonReport, DaemonTls, Detailed, DetailedReport, DropRecord, FailedPeer,
+    GroupReport, ListenerReport, QueuedMessage, Queues, SocketDetails, SocketReport,
 };
 use rds_ipc::shm::address;
 use rds_ipc::shm::service::RegionTable;
@@ -115,6 +115,10 @@ pub(super) fn make(
     let counters = cx.counters.all().chain(cx.hub.totals().counters());
     report.counters = counters.map(|(name, value)| (name.into(), value)).collect();
     report.listeners = listeners.collect();
+    for (local, listener) in links.listeners.iter() {
+        let row = |(remote, entry)| FailedPeer::new(local, remote, calendar.record(entry));
+        report.failed_peers.extend(listener.failed_peers.iter().map(row));
+    }
     report.bonding = groups.to_vec();
     report.queues = with_queues.then(|| queues(sockets, peers));
     report

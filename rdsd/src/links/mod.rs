@@ -3,6 +3,7 @@
 //! Dialling, accepting, writing and closing take a [`Committed`], as a peer can see them.
 
 mod bounce;
+mod failed_peers;
 mod inbox;
 mod listening;
 mod routes;

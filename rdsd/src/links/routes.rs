@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use rds_ipc::control::{Refusal, RefusalCode};
 use rds_ipc::shm::address;
-use rds_proto::connection::History;
+use rds_proto::connection::{Entry, History};
 use rds_proto::{ConnKey, Failure, Time, TransportKind};
 
+use super::failed_peers::FailedPeers;
 use crate::clock::OneShot;
 use crate::config;
 
@@ -21,11 +22,13 @@ pub(crate) struct Listener {
     /// Why it is not listening yet.
     pub(crate) waiting: Option<String>,
     pub(crate) failures: History,
+    /// Those of the `failures` that had a peer.
+    pub(crate) failed_peers: FailedPeers,
 }
 
 impl Listener {
     pub(super) fn new(kind: TransportKind, waiting: Option<String>) -> Self {
-        Self { kind, waiting, failures: History::default() }
+        Self { kind, waiting, failures: History::default(), failed_peers: FailedPeers::default() }
     }
 }
 
@@ -112,11 +115,20 @@ impl Listeners {
         Ok(ConnKey { local, remote, tos: if lanes { tos } else { 0 } })
     }
 
-    /// Keeps the failure of a link that never belonged to a connection, for `rds-info`.
-    pub(crate) fn record_failure(&mut self, address: IpAddr, failure: Failure, now: Time) {
-        if let Some(listener) = self.by_address.get_mut(&address) {
-            listener.failures.record(failure, false, now);
-            listener.failures.recover(now);
+    /// Keeps a failure that no connection does, for `rds-info`.
+    pub(crate) fn record_failure(
+        &mut self,
+        local: IpAddr,
+        remote: Option<IpAddr>,
+        failure: Failure,
+        at: Time,
+    ) {
+        let Some(listener) = self.by_address.get_mut(&local) else { return };
+        listener.failures.record(failure.clone(), false, at);
+        listener.failures.recover(at);
+        if let Some(remote) = remote {
+            let entry = Entry { failure, at, was_up: false, count: 1, down: None };
+            listener.failed_peers.record(remote, entry);
         }
     }
 

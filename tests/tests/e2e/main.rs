@@ -15,6 +15,7 @@ mod hosts;
 mod install;
 mod live_changes;
 mod metrics;
+mod networks;
 mod operations;
 mod options_manual;
 mod oracle;

@@ -1,0 +1,4 @@
+//! Networks other than fixed addresses that all reach each other.
+
+mod failures;
+mod support;
