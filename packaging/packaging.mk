@@ -28,3 +28,5 @@ rpm:
 release-binaries:
 	@if [ -z "$$SUDO_USER" ]; then $(CARGO) build --release --locked; \
 	elif [ ! -x '$(BINARIES)/rdsd' ]; then echo 'Run `cargo build --release` first, without sudo.' >&2; exit 1; fi
+
+include bindings/c/c.mk

@@ -23,6 +23,7 @@ rdsd speaks the Linux kernel's RDS protocol over TCP, InfiniBand and RoCE, and
 runs AF_RDS programs unmodified through a preload library. It also runs over
 iWARP. The package includes rdsd-info, rdsd-ping, rds-ctl, rds-bench and
 rds-fabric. Without rds-tools, the first two are also rds-info and rds-ping.
+It also has the C library, librdsd, with its header.
 
 %install
 DESTDIR='%{buildroot}' PREFIX=/usr SYSCONFDIR=/etc LIBDIR=%{_libdir} UNITDIR=/usr/lib/systemd/system \
@@ -35,7 +36,9 @@ gzip -9n '%{buildroot}'/usr/share/man/*/*
 %dir /etc/rdsd
 %config(noreplace) /etc/rdsd/rdsd.toml
 /usr/bin/*
-%{_libdir}/*.so
+/usr/include/rdsd.h
+%{_libdir}/librds*
+%{_libdir}/pkgconfig/rdsd.pc
 /usr/lib/systemd/system/*
 /usr/lib/sysusers.d/*
 /usr/libexec/rdsd

@@ -1,30 +1,19 @@
 //! `librds_preload.so`: libc's socket calls for `AF_RDS`, served by rdsd.
 //!
-//! [`exports`] holds the functions that replace libc's. They ask the [`registry`] whether a
-//! descriptor is an RDS socket, and if so leave the call to [`socket`], which answers as Linux does.
-//!
-//! The library can be loaded into any program, and has to work wherever libc's functions may:
-//!
-//! - In signal handlers and after `fork`: it takes no lock of its own, and has its own [`heap`].
-//! - In a `vfork` child, which shares its parent's memory but not its descriptors: see [`process`].
-//! - In a thread that is cancelled, or that `longjmp`s out of a blocked call: no frame on the way to
-//!   a wait has a destructor, and all else runs with cancellation off. See [`cancel`].
+//! [`exports`] holds the functions that replace libc's. They leave a call on an RDS socket to
+//! [`rds_posix`], whose rules for signal handlers, `vfork` and cancellation hold here too.
 
 #![allow(unsafe_code)]
 
-// Variadic functions are replaced by fixed ones, and Linux's structures are read in their 64-bit form.
-#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64", target_arch = "riscv64")))]
-compile_error!("the preload library knows only the x86-64, AArch64 and RISC-V calling conventions");
-
-mod abi;
-mod cancel;
-mod errno;
 mod exports;
-mod heap;
-mod process;
-mod registry;
-mod socket;
-mod user;
 
-/// A call's value, or the errno that it fails with.
-type Result<T, E = rustix::io::Errno> = std::result::Result<T, E>;
+/// Finds the sockets that came through `exec`. Doing that before `main` spares every later call on
+/// another descriptor a system call, which a seccomp filter might not allow by then.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = {
+    extern "C" fn on_load() {
+        rds_posix::registry::ensure_started();
+    }
+    on_load
+};

@@ -5,6 +5,7 @@
 
 pub mod audit;
 pub mod bonding;
+pub mod c_library;
 pub mod certificates;
 mod daemon;
 pub mod lab;

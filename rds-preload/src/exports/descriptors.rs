@@ -1,40 +1,17 @@
 //! Following descriptors as they are copied and closed.
 
 use libc::{FILE, c_int, c_long, c_uint};
+use rds_posix::descriptors::{self, duplicate, duplicate_onto};
+use rds_posix::errno::{self, finish};
+use rds_posix::registry;
 
 use super::interpose;
-use crate::registry::{self, Descriptor};
-use crate::{cancel, errno};
 
 #[inline]
 fn closing(fd: c_int) {
     if let Some(descriptor) = registry::find(fd) {
         descriptor.closing();
     }
-}
-
-/// `next` returns a copy of `fd`.
-#[inline]
-fn duplicate(fd: c_int, next: impl FnOnce() -> c_int) -> c_int {
-    let copy = next();
-    if let Some(original) = registry::find(fd).filter(|_| copy >= 0) {
-        original.duplicated(copy);
-    }
-    copy
-}
-
-/// `next` turns `target` into a copy of `fd`.
-#[inline]
-fn duplicate_onto(fd: c_int, target: c_int, next: impl FnOnce() -> c_int) -> c_int {
-    if fd == target {
-        return next();
-    }
-    let replaced = registry::find(target).map(Descriptor::closing).is_some();
-    let copy = duplicate(fd, next);
-    if copy < 0 && replaced {
-        registry::examine(target);
-    }
-    copy
 }
 
 #[inline]
@@ -77,15 +54,7 @@ fn descriptor_of(stream: *mut FILE) -> c_int {
 interpose! {
     fn close(fd: c_int) -> c_int = |next| match registry::find(fd) {
         None => next(),
-        Some(descriptor) => {
-            // Cancellation between the two steps would leave an open socket unregistered.
-            cancel::pthread_testcancel();
-            descriptor.closing();
-            match cancel::uncancellable(|| (next(), errno::get())) {
-                (0, _) => 0,
-                (_, errno) => super::finish(Err(rustix::io::Errno::from_raw_os_error(errno))),
-            }
-        }
+        Some(descriptor) => finish(descriptors::close(descriptor, next)),
     };
     fn fclose(stream: *mut FILE) -> c_int = |next| {
         closing(descriptor_of(stream));

@@ -1,13 +1,14 @@
 //! Sending and receiving.
 
 use libc::{c_int, c_uint, off_t, socklen_t, timespec};
+use rds_posix::errno::{Returned, finish};
+use rds_posix::registry::{self, Descriptor, Socket};
+use rds_posix::socket::{ancillary, receive, send};
+use rds_posix::user::{Batched, Buffer, Header, User};
+use rds_posix::{Result, cancel};
 use rustix::io::Errno;
 
-use super::{Returned, finish, interpose};
-use crate::registry::{self, Descriptor, Socket};
-use crate::socket::{ancillary, receive, send};
-use crate::user::{Batched, Buffer, Header, User};
-use crate::{Result, cancel};
+use super::interpose;
 
 /// Runs `call` on an RDS socket, and `next` on anything else.
 #[inline(always)]

@@ -9,7 +9,7 @@ use std::ptr;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::{Result, errno};
+use rds_posix::errno;
 
 /// The next definition of a function that the library replaces, which is usually libc's.
 struct NextSymbol {
@@ -46,36 +46,6 @@ impl NextSymbol {
     }
 }
 
-/// What a libc function returns.
-trait Returned {
-    fn failure() -> Self;
-}
-
-macro_rules! minus_one {
-    ($($kind:ty),*) => {$(
-        impl Returned for $kind {
-            fn failure() -> Self {
-                -1
-            }
-        }
-    )*};
-}
-
-minus_one!(i32, i64, isize);
-
-impl Returned for () {
-    fn failure() {}
-}
-
-/// Turns a result into a value and `errno`.
-#[inline]
-fn finish<R: Returned>(result: Result<R>) -> R {
-    result.unwrap_or_else(|errno| {
-        errno::set(errno.raw_os_error());
-        R::failure()
-    })
-}
-
 /// Exports functions under libc's names. In each body, `next()` calls libc's with the same
 /// arguments. It is looked up as the library loads, because `dlsym` is unsafe in a signal handler.
 macro_rules! interpose {
@@ -96,7 +66,7 @@ macro_rules! interpose {
                 match unsafe { std::mem::transmute::<*mut libc::c_void, Function>(NEXT.address()) } {
                     // SAFETY: the arguments are those that the program meant for it.
                     Some(function) => unsafe { function($($arg),*) },
-                    None => super::finish(Err(rustix::io::Errno::NOSYS)),
+                    None => rds_posix::errno::finish(Err(rustix::io::Errno::NOSYS)),
                 }
             };
             $body

@@ -1,14 +1,15 @@
 //! Making, naming and configuring sockets.
 
 use libc::{c_int, c_ulong, socklen_t};
+use rds_posix::abi::AF_RDS;
+use rds_posix::errno::finish;
+use rds_posix::registry::{self, Descriptor, Socket};
+use rds_posix::socket::{ioctl, names, open, options};
+use rds_posix::user::User;
+use rds_posix::{Result, cancel};
 use rustix::io::Errno;
 
-use super::{finish, interpose};
-use crate::abi::{AF_RDS, SOL_RDS};
-use crate::registry::{self, Descriptor, Socket};
-use crate::socket::{generic_options, ioctl, names, open, rds_options};
-use crate::user::{self, Buffer, User};
-use crate::{Result, cancel};
+use super::interpose;
 
 /// Runs `call` on an RDS socket, and `next` on anything else.
 #[inline]
@@ -24,7 +25,7 @@ fn route(
 
 interpose! {
     fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int = |next| match domain {
-        AF_RDS => finish(cancel::uncancellable(|| open::socket(kind, protocol))),
+        AF_RDS => finish(cancel::uncancellable(|| open::socket(kind, protocol, Errno::AFNOSUPPORT))),
         _ => next(),
     };
     fn socketpair(domain: c_int, kind: c_int, protocol: c_int, pair: User<c_int>) -> c_int =
@@ -48,24 +49,12 @@ interpose! {
     fn shutdown(fd: c_int, how: c_int) -> c_int = |next| route(fd, next, |_| Err(Errno::OPNOTSUPP));
 
     fn setsockopt(fd: c_int, level: c_int, option: c_int, start: User<u8>, len: socklen_t) -> c_int = |next| {
-        route(fd, next, |socket| {
-            let value = Buffer { start, len: user::length(len)? };
-            match level {
-                libc::SOL_SOCKET => generic_options::set(socket, option, value)?,
-                SOL_RDS => rds_options::set(socket, option, value)?,
-                _ => return Err(Errno::NOPROTOOPT),
-            }
-            Ok(0)
-        })
+        route(fd, next, |socket| options::set(socket, level, option, start, len).map(|()| 0))
     };
     fn getsockopt(
         fd: c_int, level: c_int, option: c_int, value: User<u8>, len: User<socklen_t>
     ) -> c_int = |next| {
-        route(fd, next, |socket| match level {
-            libc::SOL_SOCKET => generic_options::get(socket, option, value, len).map(|()| 0),
-            SOL_RDS => rds_options::get(socket, option, value, len),
-            _ => Err(Errno::NOPROTOOPT),
-        })
+        route(fd, next, |socket| options::get(socket, level, option, value, len))
     };
     fn ioctl(fd: c_int, request: c_ulong, argument: User<u8>) -> c_int = |next| {
         // The kernel ignores the high half.

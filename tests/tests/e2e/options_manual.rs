@@ -59,7 +59,7 @@ for first in 0, 9900, 0x52440000:
 #[test]
 fn it_names_every_option_and_ioctl_that_the_library_handles() {
     let files = ["generic_options", "rds_options", "ioctl", "info/mod"];
-    let code = files.map(|file| read(&format!("rds-preload/src/socket/{file}.rs"))).concat();
+    let code = files.map(|file| read(&format!("rds-posix/src/socket/{file}.rs"))).concat();
     let prefixes = ["SO_", "RDS_", "RDS6_", "RDSD_", "SIOC", "FION"];
     let is_option = |word: &&str| {
         prefixes.iter().any(|prefix| word.starts_with(prefix))

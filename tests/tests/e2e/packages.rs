@@ -3,18 +3,19 @@
 use std::path::Path;
 
 use rds_tests::Build::Current;
+use rds_tests::c_library::Installed;
 use rds_tests::packages::{Format, Owner, Root};
 use rds_tests::{sh, source};
 
 #[test]
-fn the_deb_installs_beside_rds_tools_and_runs_the_demo() {
+fn the_deb_installs_beside_rds_tools_and_runs_the_demo_and_the_c_example() {
     let Some(root) = Root::new(Format::Deb) else { return };
     let package = Format::Deb.build(Current, &root.path().join("tmp/rdsd"), &[]);
     comes_and_goes_beside_rds_tools(&root, Format::Deb, &package, &package);
 }
 
 #[test]
-fn the_rpm_installs_beside_rds_tools_and_runs_the_demo() {
+fn the_rpm_installs_beside_rds_tools_and_runs_the_demo_and_the_c_example() {
     let Some(root) = Root::new(Format::Rpm) else { return };
     let [package, upgrade] = ["RPM_RELEASE=1", "RPM_RELEASE=2"].map(|release| {
         Format::Rpm.build(Current, &root.path().join("tmp").join(release), &[release])
@@ -53,6 +54,8 @@ fn comes_and_goes_beside_rds_tools(root: &Root, format: Format, package: &Path, 
     root.sh("grep ^rdsd: etc/passwd; test -L etc/systemd/system/sockets.target.wants/rdsd.socket");
     let shown = root.sh("usr/share/doc/rdsd/examples/demo");
     assert!(shown.contains("0 lost, 0 duplicated, 0 reordered, 0 corrupt"), "{shown}");
+    let libraries = root.path().join(if format == Format::Rpm { "usr/lib64" } else { "usr/lib" });
+    Installed { root: root.path().into(), libraries }.run_example(&root.path().join("usr"));
     root.remove("rds-tools");
     names_belong_to(Owner::Rdsd);
 

@@ -80,6 +80,30 @@ pub fn recvfrom(
     Ok(delivery.len as isize)
 }
 
+/// As [`recvfrom`], but an item that is no message goes to `notice`, and has no source.
+#[inline]
+pub fn recv_any(
+    socket: Socket<'_>,
+    buffer: Buffer,
+    flags: c_int,
+    notice: impl FnOnce(Item<'_>),
+) -> Result<(isize, Name)> {
+    if buffer.len != 0 && !buffer.is_valid() {
+        return Err(Errno::FAULT);
+    }
+    let mut source = Name::Absent;
+    let delivery = take(socket, flags, |item| match item {
+        Item::Message(message) => {
+            deliver(socket, message, &[buffer], flags, None, Some(&mut source))
+        }
+        _ => {
+            notice(item);
+            Ok(Delivery::NOTHING)
+        }
+    })?;
+    Ok((delivery.len as isize, source))
+}
+
 /// A `struct msghdr`, and what is to be written back to it.
 struct Answer<'call> {
     at: User<Header>,
@@ -282,8 +306,9 @@ fn wants_annotations(socket: Socket<'_>) -> bool {
     socket.get(Word::StampedSince) | socket.get(Word::Traces) != 0 || socket.has(Flag::ReportUnread)
 }
 
+/// The address of a peer, on the socket's own link if it is link-local.
 #[inline(always)]
-fn name_of(socket: Socket<'_>, from: SocketAddr) -> Name {
+pub fn name_of(socket: Socket<'_>, from: SocketAddr) -> Name {
     Name::Of(address::scoped(from, || socket.get(Word::LocalScope)))
 }
 
@@ -294,7 +319,7 @@ fn take<R>(
     read: impl FnOnce(Item<'_>) -> Result<R>,
 ) -> Result<R> {
     let taken = socket.endpoint.receive_item(socket, blocking(flags), flags & MSG_PEEK != 0, read);
-    taken.unwrap_or_else(|error| Err(socket.failure(error.errno())))
+    taken.unwrap_or_else(|error| Err(socket.receive_failure(error)))
 }
 
 /// Copies the next message without consuming it, so that it stays queued if a pointer is bad.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use libc::{c_int, socklen_t};
 use rds_client::control::Request;
-use rds_client::{OptionError, TransportKind};
+use rds_client::{OptionError, SendError, TransportKind};
 use rustix::io::Errno;
 
 use super::generic_options::{self, SO_TIMESTAMP_NEW, SO_TIMESTAMP_OLD};
@@ -14,6 +14,7 @@ use super::state::{Flag, Word};
 use super::{address, ask, info, int_value, names, regions, report};
 use crate::Result;
 use crate::abi::*;
+use crate::cause::because;
 use crate::registry::Socket;
 use crate::user::{Buffer, User};
 
@@ -58,7 +59,7 @@ pub fn set(socket: Socket<'_>, option: c_int, value: Buffer) -> Result<()> {
         RDSD_UNDELIVERED => page.report_undelivered.store(on()?.into(), SeqCst),
         RDSD_EXPIRY => set_expiry(socket, value)?,
         RDSD_PEER_NOTICES => socket.endpoint.set_peer_notices(on()?).map_err(option_errno)?,
-        _ => return Err(Errno::NOPROTOOPT),
+        _ => return Err(unknown(option)),
     }
     Ok(())
 }
@@ -83,7 +84,7 @@ pub fn get(
         }
         RDSD_EXPIRY => socket.endpoint.expiry().map_or(0, |time| time.as_millis() as c_int),
         RDSD_PEER_NOTICES => socket.endpoint.peer_notices().into(),
-        _ => return Err(Errno::NOPROTOOPT),
+        _ => return Err(unknown(option)),
     };
     if (room as usize) < size_of::<c_int>() {
         return Err(Errno::INVAL);
@@ -92,18 +93,23 @@ pub fn get(
     len.write(size_of::<c_int>() as socklen_t).map(|()| 0)
 }
 
+fn unknown(option: c_int) -> Errno {
+    because(Errno::NOPROTOOPT, format_args!("SOL_RDS has no option {option} for this call"))
+}
+
 fn option_errno(error: OptionError) -> Errno {
-    Errno::from_raw_os_error(error.errno())
+    because(Errno::from_raw_os_error(error.errno()), error)
 }
 
 fn set_expiry(socket: Socket<'_>, value: Buffer) -> Result<()> {
-    let millis = u64::try_from(int_value(value)?).map_err(|_| Errno::INVAL)?;
+    let millis = u64::try_from(int_value(value)?)
+        .map_err(|_| because(Errno::INVAL, "an expiry cannot be negative"))?;
     let expiry = (millis != 0).then(|| Duration::from_millis(millis));
     socket.endpoint.set_expiry(expiry).map_err(option_errno)
 }
 
 fn cancel_sent_to(socket: Socket<'_>, value: Buffer) -> Result<()> {
-    socket.endpoint.local_addr().ok_or(Errno::NOTCONN)?;
+    socket.endpoint.local_addr().ok_or_else(|| socket.send_failure(SendError::NotBound))?;
     ask(socket, &Request::Cancel { to: Some(address::parse_by_length(value)?) }).map(drop)
 }
 
@@ -149,7 +155,7 @@ fn reset(socket: Socket<'_>, tos: u8, local: IpAddr, destination: IpAddr) -> Res
     let request = Request::Reset { local, remote, tos: remote.and(Some(tos)) };
     match ask(socket, &request) {
         Ok(_) | Err(Errno::NOENT) => Ok(()),
-        Err(Errno::PERM) => Err(Errno::ACCESS),
+        Err(Errno::PERM) => Err(because(Errno::ACCESS, "a reset needs root or the daemon's user")),
         Err(errno) => Err(errno),
     }
 }

@@ -136,6 +136,6 @@ impl<'call> Asked<'call> {
         if let (Err(_), Some(Offer::Memory(_)), Some(cookie)) = (sent, offer, attachments.cookie) {
             let _ = regions::free(socket, cookie);
         }
-        sent.map(|len| len as isize).map_err(|error| socket.failure(error.errno()))
+        sent.map(|len| len as isize).map_err(|error| socket.send_failure(error))
     }
 }

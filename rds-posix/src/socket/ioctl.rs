@@ -18,7 +18,7 @@ const FIONREAD: u32 = libc::FIONREAD as u32;
 const SIOCOUTQ: u32 = libc::TIOCOUTQ as u32;
 const SIOCATMARK: u32 = 0x8905;
 
-type Handler = fn(Socket<'_>, User<u8>) -> Result<()>;
+pub type Handler = fn(Socket<'_>, User<u8>) -> Result<()>;
 
 #[inline]
 pub fn handler(request: u32) -> Option<Handler> {

@@ -1,19 +1,20 @@
 //! What each call on an RDS socket does. Arguments are checked in Linux's order, so that a call
 //! with two faults gets the same errno.
 
-mod address;
+pub mod address;
 pub mod ancillary;
 mod attachments;
-mod completion;
+pub mod completion;
 mod dialect;
-pub mod generic_options;
+mod generic_options;
 mod info;
 pub mod ioctl;
 pub mod names;
 mod notices;
 pub mod open;
 mod operations;
-pub mod rds_options;
+pub mod options;
+mod rds_options;
 pub mod receive;
 mod regions;
 pub mod send;
@@ -29,6 +30,7 @@ use rustix::io::Errno;
 
 use crate::Result;
 use crate::abi::UIO_MAXIOV;
+use crate::cause::because;
 use crate::errno::errno_of;
 use crate::registry::Socket;
 use crate::user::{Buffer, User};
@@ -67,5 +69,8 @@ fn total_len(parts: &[Buffer]) -> usize {
 
 /// An option's value, which may have more bytes after it.
 fn int_value(value: Buffer) -> Result<c_int> {
-    if value.len < size_of::<c_int>() { Err(Errno::INVAL) } else { value.start.cast().read() }
+    if value.len < size_of::<c_int>() {
+        return Err(because(Errno::INVAL, "the option's value is shorter than an int"));
+    }
+    value.start.cast().read()
 }

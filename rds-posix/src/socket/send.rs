@@ -16,6 +16,7 @@ use super::state::Word;
 use super::{address, blocking, names, total_len, vector};
 use crate::Result;
 use crate::abi::{MSG_CMSG_COMPAT, UIO_MAXIOV};
+use crate::cause::because;
 use crate::registry::Socket;
 use crate::user::{self, Batched, Buffer, Header, User};
 
@@ -128,7 +129,7 @@ fn destination(socket: Socket<'_>, name: &[u8]) -> Result<Option<SocketAddr>> {
     if name.is_empty() {
         return Ok(None);
     }
-    let to = address::parse(name).map_err(|_| Errno::INVAL)?;
+    let to = address::parse(name).map_err(|error| because(Errno::INVAL, error))?;
     names::check_link(socket, to, Word::LocalScope).map(|()| Some(to))
 }
 
@@ -141,7 +142,7 @@ fn transmit(
     control: &[u8],
 ) -> Result<isize> {
     if flags & !(HARMLESS | MSG_ZEROCOPY) != 0 {
-        return Err(Errno::OPNOTSUPP);
+        return Err(because(Errno::OPNOTSUPP, "a flag has no meaning for an RDS send"));
     }
     let to = destination(socket, name)?;
     match as_slices(parts) {
@@ -170,13 +171,8 @@ fn queue(
 ) -> Result<isize> {
     match socket.endpoint.send(socket, to, parts, blocking(flags)) {
         Ok(len) => Ok(len as isize),
-        Err(error) => Err(refusal(socket, error)),
+        Err(error) => Err(socket.send_failure(error)),
     }
-}
-
-#[cold]
-fn refusal(socket: Socket<'_>, error: SendError) -> Errno {
-    socket.failure(error.errno())
 }
 
 /// A send with control messages, `MSG_ZEROCOPY` or a null pointer. What the endpoint would object
@@ -191,21 +187,23 @@ fn transmit_unusual(
     control: &[u8],
 ) -> Result<isize> {
     let endpoint = socket.endpoint;
-    let (from, peer) =
-        endpoint.local_addr().zip(to.or_else(|| endpoint.peer_addr())).ok_or(Errno::NOTCONN)?;
+    let refuse = |error| socket.send_failure(error);
+    let from = endpoint.local_addr().ok_or_else(|| refuse(SendError::NotBound))?;
+    let peer =
+        to.or_else(|| endpoint.peer_addr()).ok_or_else(|| refuse(SendError::NoDestination))?;
     if from.is_ipv4() != peer.is_ipv4() {
-        return Err(Errno::OPNOTSUPP);
+        return Err(refuse(SendError::OtherFamily));
     }
     attachments::check_framing(control)?;
-    if total_len(parts)
-        > MAX_MESSAGE.min(endpoint.daemon_page().send_buffer().load(Relaxed) as usize)
-    {
-        return Err(Errno::MSGSIZE);
+    let len = total_len(parts);
+    let limit = MAX_MESSAGE.min(endpoint.daemon_page().send_buffer().load(Relaxed) as usize);
+    if len > limit {
+        return Err(refuse(SendError::TooLarge { len, limit }));
     }
     let asked = Asked::read(socket, control, flags)?;
     match as_slices(parts) {
         Some(parts) => asked.send(socket, parts, flags, peer),
-        None if total_len(parts) == 0 => asked.send(socket, &[], flags, peer),
+        None if len == 0 => asked.send(socket, &[], flags, peer),
         None => queue_around_nulls(socket, parts, flags, peer, asked),
     }
 }

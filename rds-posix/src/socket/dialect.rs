@@ -8,6 +8,7 @@ use std::path::Path;
 use rustix::io::Errno;
 
 use crate::Result;
+use crate::cause::{self, Cause};
 
 const VARIABLE: &str = "RDSD_DIALECT";
 /// The commands of rds-tools. Every release of them allows for rows that are longer than it knows.
@@ -30,9 +31,10 @@ impl Dialect {
             Some(name) if name == "linux" => Ok(Self::Linux),
             Some(name) if name == "oracle" => Ok(Self::Oracle),
             Some(name) => {
-                let complaint =
-                    format!("librds_preload: {VARIABLE} must be linux or oracle, not {name:?}\n");
-                let _ = io::stderr().write_all(complaint.as_bytes());
+                let why = format!("{VARIABLE} must be linux or oracle, not {name:?}");
+                if !cause::report(Errno::INVAL, Cause::Other(&why)) {
+                    let _ = io::stderr().write_all(format!("librds_preload: {why}\n").as_bytes());
+                }
                 Err(Errno::INVAL)
             }
         }

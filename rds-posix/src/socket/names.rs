@@ -11,6 +11,7 @@ use super::address::{self, AddressError, Name};
 use super::state::Word;
 use crate::Result;
 use crate::abi::{RDS_TRANS_IB, RDS_TRANS_IWARP, RDS_TRANS_LOOP, RDS_TRANS_NONE, RDS_TRANS_TCP};
+use crate::cause::because;
 use crate::errno::errno_of;
 use crate::registry::Socket;
 use crate::user::User;
@@ -21,14 +22,15 @@ pub(super) fn check_link(socket: Socket<'_>, address: SocketAddr, other: Word) -
     match address::scope_of(address) {
         0 => Ok(()),
         scope if [0, scope].contains(&socket.get(other)) => Ok(()),
-        _ => Err(Errno::INVAL),
+        _ => Err(because(Errno::INVAL, "the two link-local addresses are on different links")),
     }
 }
 
 pub fn bind(socket: Socket<'_>, name: User<u8>, len: socklen_t) -> Result<()> {
-    let address = address::parse(address::import(name, len)?).map_err(|_| Errno::INVAL)?;
+    let address = address::parse(address::import(name, len)?)
+        .map_err(|error| because(Errno::INVAL, error))?;
     if socket.endpoint.local_addr().is_some() {
-        return Err(Errno::INVAL);
+        return Err(because(Errno::INVAL, "the socket is already bound"));
     }
     check_link(socket, address, Word::PeerScope)?;
     let chosen = chosen_transport(socket);
@@ -39,32 +41,32 @@ pub fn bind(socket: Socket<'_>, name: User<u8>, len: socklen_t) -> Result<()> {
         Some(_) if !address.ip().is_loopback() => Some(TransportKind::Tcp),
         _ => None,
     };
-    match socket.endpoint.bind(socket.as_fd(), address, required).map_err(|error| errno_of(&error))
-    {
-        Ok(_) => {
-            socket.set(Word::LocalScope, address::scope_of(address));
-            Ok(())
-        }
-        Err(Errno::ADDRNOTAVAIL) if chosen.is_some() => Err(Errno::NOPROTOOPT),
+    let Err(error) = socket.endpoint.bind(socket.as_fd(), address, required) else {
+        socket.set(Word::LocalScope, address::scope_of(address));
+        return Ok(());
+    };
+    Err(match errno_of(&error) {
+        Errno::ADDRNOTAVAIL if chosen.is_some() => because(Errno::NOPROTOOPT, error),
         // The port is reserved. This is what Linux gives for a privileged port of TCP or UDP.
-        Err(Errno::PERM) => Err(Errno::ACCESS),
+        Errno::PERM => because(Errno::ACCESS, error),
         // Linux forgets the chosen transport when it cannot have the port.
-        Err(errno @ (Errno::ADDRINUSE | Errno::INVAL))
-            if socket.endpoint.local_addr().is_none() =>
-        {
+        errno @ (Errno::ADDRINUSE | Errno::INVAL) if socket.endpoint.local_addr().is_none() => {
             socket.set(Word::Transport, 0);
-            Err(errno)
+            errno
         }
-        Err(errno) => Err(errno),
-    }
+        errno => errno,
+    })
 }
 
 pub fn connect(socket: Socket<'_>, name: User<u8>, len: socklen_t) -> Result<()> {
-    let address = address::parse(address::import(name, len)?).map_err(|error| match error {
-        AddressError::Short | AddressError::Group | AddressError::NoScope => Errno::INVAL,
-        AddressError::Family => Errno::AFNOSUPPORT,
-        AddressError::Wildcard => Errno::DESTADDRREQ,
-        AddressError::NotUnicastV6 => Errno::PROTOTYPE,
+    let address = address::parse(address::import(name, len)?).map_err(|error| {
+        let errno = match error {
+            AddressError::Short | AddressError::Group | AddressError::NoScope => Errno::INVAL,
+            AddressError::Family => Errno::AFNOSUPPORT,
+            AddressError::Wildcard => Errno::DESTADDRREQ,
+            AddressError::NotUnicastV6 => Errno::PROTOTYPE,
+        };
+        because(errno, error)
     })?;
     check_link(socket, address, Word::LocalScope)?;
     socket.set(Word::PeerScope, address::scope_of(address));

@@ -1,4 +1,6 @@
-//! `make install`, and the units that it installs.
+//! `make install`, the units that it installs, and what it installs for other programs.
+
+mod c_library;
 
 use std::path::Path;
 use std::process::Command;
@@ -55,7 +57,7 @@ fn two_installed_daemons_carry_an_unmodified_program() {
     sender.wait().success();
 
     make("uninstall", &variables);
-    let left = run(Command::new("find").arg(stage.path()).args(["-type", "f"]));
+    let left = run(Command::new("find").arg(stage.path()).args(["!", "-type", "d"]));
     assert_eq!(Path::new(left.trim()), config);
 }
 

@@ -14,17 +14,19 @@ pub const V6_LEN: usize = size_of::<sockaddr_in6>();
 pub const MAX_LEN: usize = size_of::<libc::sockaddr_storage>();
 
 /// What is wrong with an address. Each call has its own errno for each.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, thiserror::Error)]
 pub enum AddressError {
+    #[error("the address's length is too short for its family")]
     Short,
+    #[error("the address's family is neither AF_INET nor AF_INET6")]
     Family,
-    /// `INADDR_ANY`.
+    #[error("RDS has no wildcard address; name one host")]
     Wildcard,
-    /// IPv4 broadcast or multicast.
+    #[error("RDS has no broadcast or multicast")]
     Group,
-    /// Any of those in an `AF_INET6` address.
+    #[error("RDS has no wildcard, broadcast or multicast address")]
     NotUnicastV6,
-    /// Link-local, without an interface.
+    #[error("a link-local address needs an interface in sin6_scope_id")]
     NoScope,
 }
 

@@ -18,10 +18,12 @@ use hazard::Hazard;
 use pool::Pooled;
 use rds_client::ipc::Endpoint;
 use rds_client::ipc::shm::fences;
+use rds_client::{RecvError, SendError};
 use rustix::io::Errno;
-pub use start::find_sockets;
+pub use start::{ensure_started, find_sockets};
 use table::{Kind, Slot};
 
+use crate::cause::{self, Cause};
 use crate::errno::errno_of;
 use crate::{Result, cancel, process};
 
@@ -57,8 +59,20 @@ impl AsFd for Socket<'_> {
 
 impl Socket<'_> {
     /// Turns the endpoint's error into the program's.
+    #[cold]
+    pub fn send_failure(self, error: SendError) -> Errno {
+        self.failure(error.errno(), Cause::Send(error))
+    }
+
+    /// The same for a receive.
     #[inline]
-    pub fn failure(self, errno: i32) -> Errno {
+    pub(crate) fn receive_failure(self, error: RecvError) -> Errno {
+        self.failure(error.errno(), Cause::Receive(error))
+    }
+
+    #[inline]
+    fn failure(self, errno: i32, cause: Cause<'_>) -> Errno {
+        cause::report(Errno::from_raw_os_error(errno), cause);
         // A signal handler has closed the descriptor, and the kernel's restarted call would say so.
         let closed = matches!(errno, libc::EAGAIN | libc::ENOBUFS)
             && self.as_fd().as_raw_fd() == entry::CLOSED;
@@ -82,7 +96,13 @@ pub struct Descriptor {
 /// Looks a descriptor up. This is the only cost added to calls on other kinds of descriptor.
 #[inline]
 pub fn find(fd: RawFd) -> Option<Descriptor> {
-    start::ensure();
+    ensure_started();
+    known(fd)
+}
+
+/// As [`find`], for a caller that will [`examine`] a descriptor that is not known.
+#[inline]
+pub fn known(fd: RawFd) -> Option<Descriptor> {
     Slot::of(fd).filter(|slot| !slot.is(Kind::Other)).map(|slot| Descriptor { fd, slot })
 }
 
@@ -217,13 +237,13 @@ impl Descriptor {
 
 /// Call just before these descriptors are closed. Returns whether any is an RDS socket.
 pub fn closing(range: RangeInclusive<u32>) -> bool {
-    start::ensure();
+    ensure_started();
     table::within(range).filter_map(find).map(Descriptor::closing).count() > 0
 }
 
 /// Registers a new socket.
 pub fn register(fd: RawFd, endpoint: Endpoint) -> Result<()> {
-    start::ensure();
+    ensure_started();
     let entry = create_entry(endpoint);
     // In a `vfork` child, the number may mean something else to the parent.
     entry.needs_verifying.store(!process::owns_memory(), Relaxed);

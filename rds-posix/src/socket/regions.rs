@@ -12,7 +12,7 @@ use super::address;
 use crate::abi::{RDS_FREE_MR, RDS_GET_MR, RDS_RDMA_USE_ONCE};
 use crate::registry::Socket;
 use crate::user::{Buffer, User};
-use crate::{Result, cancel, errno};
+use crate::{Result, cancel, cause, errno};
 
 /// The `sockaddr_storage` that begins `struct rds_get_mr_for_dest_args`.
 const DESTINATION_LEN: usize = 128;
@@ -27,14 +27,16 @@ pub struct Registration {
     flags: u64,
 }
 
-/// What the program is told. Where that is no answer of the daemon's, standard error gets the cause.
+/// What the program is told.
 pub fn errno_of(error: RdmaError) -> Errno {
+    let errno = Errno::from_raw_os_error(error.errno());
     match &error {
-        RdmaError::Control(error) => return errno::errno_of(error),
-        RdmaError::Thread(_) | RdmaError::TooManyRegions => errno::explain(&error.to_string()),
-        _ => {}
+        RdmaError::Control(error) => errno::errno_of(error),
+        RdmaError::Thread(_) | RdmaError::TooManyRegions => {
+            cause::explain(errno, &error.to_string())
+        }
+        _ => cause::because(errno, error),
     }
-    Errno::from_raw_os_error(error.errno())
 }
 
 impl Registration {

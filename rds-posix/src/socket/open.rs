@@ -12,7 +12,7 @@ use rds_client::ipc::{Endpoint, path};
 use rustix::io::{Errno, FdFlags};
 use rustix::time::Timespec;
 
-use crate::{Result, errno, heap, process, registry};
+use crate::{Result, cause, errno, heap, process, registry};
 
 /// How long a process that has had a socket waits for the daemon to come back.
 const RESTART_TIMEOUT: Duration = Duration::from_secs(3);
@@ -23,22 +23,24 @@ static ANSWERED: AtomicBool = AtomicBool::new(false);
 
 /// The arguments of `socket` and `socketpair`.
 pub fn check_kind(kind: c_int, protocol: c_int) -> Result<()> {
-    match kind & !(SOCK_CLOEXEC | SOCK_NONBLOCK) {
-        libc::SOCK_SEQPACKET if protocol == 0 => Ok(()),
+    let errno = match kind & !(SOCK_CLOEXEC | SOCK_NONBLOCK) {
+        libc::SOCK_SEQPACKET if protocol == 0 => return Ok(()),
         // The types that Linux knows end with `SOCK_PACKET`.
-        0..=10 => Err(Errno::SOCKTNOSUPPORT),
-        _ => Err(Errno::INVAL),
-    }
+        0..=10 => Errno::SOCKTNOSUPPORT,
+        _ => Errno::INVAL,
+    };
+    Err(cause::because(errno, "an RDS socket has the type SOCK_SEQPACKET and the protocol 0"))
 }
 
-pub fn socket(kind: c_int, protocol: c_int) -> Result<c_int> {
+/// `unavailable` is the errno for when no daemon serves the request.
+pub fn socket(kind: c_int, protocol: c_int, unavailable: Errno) -> Result<c_int> {
     check_kind(kind, protocol)?;
     if !heap::prepare() {
-        errno::explain("cannot map its 4.5 MiB heap; see ulimit -v, ulimit -d and ulimit -l");
-        return Err(Errno::NOMEM);
+        let why = "cannot map its 4.5 MiB heap; see ulimit -v, ulimit -d and ulimit -l";
+        return Err(cause::explain(Errno::NOMEM, why));
     }
-    let (endpoint, fd) = open().map_err(|error| explain(&error))?;
-    errno::note_success();
+    let (endpoint, fd) = open().map_err(|error| explain(&error, unavailable))?;
+    cause::note_success();
     let fd = lowest(fd);
     if kind & SOCK_NONBLOCK != 0 {
         rustix::io::ioctl_fionbio(&fd, true)?;
@@ -79,15 +81,15 @@ fn lowest(fd: OwnedFd) -> OwnedFd {
     copy.filter(|copy| copy.as_raw_fd() < fd.as_raw_fd()).unwrap_or(fd)
 }
 
-/// The errno of a `socket` that has failed. Standard error gets the cause.
-fn explain(error: &ControlError) -> Errno {
+/// The errno of a `socket` that has failed.
+fn explain(error: &ControlError, unavailable: Errno) -> Errno {
     if let Some(shortage) = errno::descriptor_shortage(error) {
         return shortage;
     }
-    errno::explain(&error.to_string());
-    match error {
+    let errno = match error {
         ControlError::Refused(refusal) if refusal.code == RefusalCode::Limit => Errno::NOBUFS,
         _ if error.errno() == libc::ENOMEM => Errno::NOMEM,
-        _ => Errno::AFNOSUPPORT,
-    }
+        _ => unavailable,
+    };
+    cause::explain(errno, &error.to_string())
 }

@@ -1,7 +1,4 @@
 //! Starting up, which means finding the RDS sockets that came through `exec`.
-//!
-//! Doing that once, before `main`, spares every later call on another descriptor a system call,
-//! which a seccomp filter might not allow by then.
 
 use std::mem::MaybeUninit;
 use std::sync::atomic::AtomicBool;
@@ -18,18 +15,9 @@ const SCAN_LIMIT: i32 = 1024;
 
 static STARTED: AtomicBool = AtomicBool::new(false);
 
-#[used]
-#[unsafe(link_section = ".init_array")]
-static ON_LOAD: extern "C" fn() = {
-    extern "C" fn on_load() {
-        ensure();
-    }
-    on_load
-};
-
-/// The constructors of other libraries run before this one's, and may call it.
+/// Any call may be the first: the constructors of other libraries run before this one's.
 #[inline]
-pub fn ensure() {
+pub fn ensure_started() {
     if !STARTED.load(Acquire) {
         start();
     }
