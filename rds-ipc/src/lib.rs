@@ -14,8 +14,8 @@ pub use endpoint::rdma;
 #[cfg(feature = "tokio")]
 pub use endpoint::{AsyncEndpoint, watch};
 pub use endpoint::{
-    Blocking, Endpoint, FutexWait, Item, Message, MonotonicClock, OptionError, Received, RecvError,
-    SendError, Sleep,
+    Blocked, Blocking, Endpoint, FutexWait, Item, Message, MonotonicClock, OptionError, Proxy,
+    Received, RecvError, SendError, Sleep,
 };
 pub use notice::{Completion, Notice, Outcome, PeerChange, UndeliveredCause};
 pub use spin::{Backoff, Spinner};

@@ -169,7 +169,13 @@ pub struct ClientPage {
     pub cookies_taken: AtomicU32,
     /// In a [service socket](super::service): the serial number of the latest job that was begun.
     pub started: AtomicU64,
-    spare: [AtomicU64; 19],
+    spare: [AtomicU64; 16],
+    /// In plain mode: how many frames came before the latest message that was tried, in the high
+    /// half, and where the send ring's head then was.
+    pub frames_taken: AtomicU64,
+    /// In plain mode: how many items lie before a position in the receive ring, in the high half,
+    /// and that position. One of the two has the position of `read`.
+    pub items_read: [AtomicU64; 2],
     /// The name of the program that made the socket, by its own account.
     pub comm: [AtomicU64; 2],
     /// What the application asks of the daemon.
@@ -299,7 +305,9 @@ pub struct DaemonPage {
     pub expired: AtomicU64,
     /// In a service socket: one more than the key of the latest bounce region, or zero for none.
     pub exposed_key: AtomicU64,
-    spare: [AtomicU64; 6],
+    spare: [AtomicU64; 5],
+    /// Nonzero in a socket that was made for plain mode.
+    pub plain: AtomicU64,
     /// How many groups `uid` had when it made the socket. Zero if that was not recorded.
     group_count: AtomicU32,
     first_groups: [AtomicU32; FIRST_GROUPS],

@@ -25,6 +25,21 @@ pub(super) async fn serve(
     let mut input = Input::default();
     loop {
         let request = match input.next(MAX_JSON) {
+            Ok(Some(Frame::Json(body))) if plain::Opening::is_asked_for(body) => {
+                let (opening, shown) =
+                    (parse_request::<plain::Opening>(body), input.descriptor.take());
+                let started = match opening {
+                    Ok(opening) => opening.start(&stream, client, shown, &services.engine).await,
+                    Err(refusal) => Err(refusal),
+                };
+                match started {
+                    Ok(session) => {
+                        session.serve(&stream, input).await;
+                        return Ok(());
+                    }
+                    Err(refusal) => Err(refusal),
+                }
+            }
             Ok(Some(Frame::Json(body))) => match parse_request(body) {
                 Err(_) if parse_request(body) == Ok(ExtendedRequest::OpenService) => {
                     let shown = input.descriptor.take();
@@ -51,7 +66,7 @@ pub(super) async fn serve(
                 }
                 end => return end.map(drop),
             },
-            Err(error) => return stream.reply(&refuse_frame(error), &[]).await,
+            Err(error) => return stream.reply(&Reply::Refused(refuse_frame(error)), &[]).await,
         };
         let attached = input.descriptor.take();
         let answer = match request {
@@ -61,13 +76,6 @@ pub(super) async fn serve(
                 stream.reply(&Reply::Done, &[]).await?;
                 subscription.serve(&stream.socket).await;
                 return Ok(());
-            }
-            Ok(request @ Request::Plain { .. }) => {
-                let groups = groups::of_peer(&stream.socket);
-                match plain::Session::open(&request, client, &groups, &services.engine) {
-                    Ok(session) => return session.serve(stream, input).await,
-                    Err(refusal) => Err(refusal),
-                }
             }
             Ok(Request::Info { queues }) => {
                 let report = services.engine.with(|engine| engine.detailed_report(queues));
@@ -160,7 +168,12 @@ fn answer(
 fn identify(engine: &Engine, attached: Option<Fingerprint>) -> Result<SocketNumber, Refusal> {
     let missing =
         || RefusalCode::Invalid.because("this request needs a socket's descriptor attached");
-    engine.identify(attached.ok_or_else(missing)?)
+    let number = engine.identify(attached.ok_or_else(missing)?)?;
+    // Its proxy trusts its files, so its client must never get them.
+    if engine.is_plain(number) {
+        return Err(RefusalCode::Invalid.because("that socket is in plain mode"));
+    }
+    Ok(number)
 }
 
 /// The reply that gives a client a new socket.

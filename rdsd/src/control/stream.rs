@@ -46,12 +46,12 @@ pub(super) fn parse_request<T: DeserializeOwned>(body: &[u8]) -> Result<T, Refus
         .map_err(|error| RefusalCode::Invalid.because(format_args!("bad request: {error}")))
 }
 
-pub(super) fn refuse_frame(error: FrameError) -> Reply {
-    Reply::Refused(match error {
+pub(super) fn refuse_frame(error: FrameError) -> Refusal {
+    match error {
         FrameError::Version(_) => RefusalCode::Version.because(error),
         FrameError::TooLong { .. } => RefusalCode::TooLarge.because(error),
         FrameError::TooShort(_) | FrameError::Kind(_) => RefusalCode::Invalid.because(error),
-    })
+    }
 }
 
 impl Stream {

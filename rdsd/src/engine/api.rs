@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
+use std::task::Waker;
 use std::time::Duration;
 
 use rds_ipc::control::{DetailedReport, EventKind, GroupReport, Refusal, RefusalCode, Report};
@@ -165,6 +166,46 @@ impl Engine {
         let committed = commit(tables, txn, cx);
         tables.sockets.read_doorbell(&committed, id, cx.now);
         Ok(())
+    }
+
+    /// Gives a socket that was just made to a proxy, which `waker` wakes.
+    pub(crate) fn attach_proxy(
+        &mut self,
+        number: SocketNumber,
+        waker: Waker,
+    ) -> Result<(), Refusal> {
+        self.open_id(number).map(|id| self.tables.sockets.attach_proxy(id, waker))
+    }
+
+    /// The same for one that an earlier connection had. Returns its address.
+    pub(crate) fn reattach_proxy(
+        &mut self,
+        number: SocketNumber,
+        waker: Waker,
+    ) -> Result<SocketAddr, Refusal> {
+        self.tables.sockets.reattach_proxy(self.open_id(number)?, waker)
+    }
+
+    /// Takes a socket from its proxy, and may `close` it.
+    pub(crate) fn detach_proxy(&mut self, number: SocketNumber, close: bool) {
+        let Ok(id) = self.open_id(number) else { return };
+        let Self { tables, txn, cx, .. } = self;
+        tables.sockets.detach_proxy(id, cx.now);
+        if close {
+            closing::close(tables, txn, cx, id);
+        }
+    }
+
+    /// Has the next turn look at a socket whose proxy has changed its queues.
+    pub(crate) fn watch_for_proxy(&mut self, number: SocketNumber) {
+        if let Ok(id) = self.open_id(number) {
+            self.tables.sockets.watch_for_proxy(id, self.cx.now);
+        }
+    }
+
+    /// Whether a socket was made for plain mode.
+    pub(crate) fn is_plain(&self, number: SocketNumber) -> bool {
+        self.open_id(number).is_ok_and(|id| self.tables.sockets[id].is_plain())
     }
 
     /// Counts a message that a plain-mode client wrote before it left, and that never found room.

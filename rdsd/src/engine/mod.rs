@@ -173,6 +173,13 @@ impl Engine {
         self.cx.heuristics.grace.gives_way()
     }
 
+    /// Whether sockets in plain mode have had work just now. Their proxies share this thread, and
+    /// then need a turn after each of the engine's.
+    #[inline]
+    pub(crate) fn has_active_proxies(&self) -> bool {
+        self.tables.sockets.has_active_proxies(self.cx.now)
+    }
+
     fn run_timers(&mut self) {
         let Self { tables, txn, cx, sweep, .. } = self;
         for _ in 0..TIMERS_PER_TURN {

@@ -69,7 +69,7 @@ impl Pace {
             } else if !moved && let Some(deadline) = engine.prepare_to_sleep() {
                 return Some(deadline);
             }
-            if last {
+            if last || engine.has_active_proxies() {
                 return None;
             }
         }

@@ -6,6 +6,7 @@ mod gates;
 mod in_flight;
 mod maps;
 mod polled;
+mod proxied;
 mod reaper;
 mod receive;
 mod routes;
@@ -79,6 +80,7 @@ pub(crate) struct Sockets {
     /// Holds the doorbells, each with its socket's id as the token.
     epoll: Rc<Epoll>,
     doorbells_due: Time,
+    proxies_active_until: Time,
     /// `limits.receive_overrun`.
     overrun: u64,
     pub(crate) users: Users,
@@ -99,6 +101,7 @@ impl Sockets {
             polled: Polled::default(),
             epoll,
             doorbells_due: Time::default(),
+            proxies_active_until: Time::default(),
             overrun: limits.receive_overrun,
             users: Users::new(limits),
             maps,

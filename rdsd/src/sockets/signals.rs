@@ -8,6 +8,7 @@
 //! a futex instead.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::task::Waker;
 
 use rds_ipc::shm::signal::{self, Doorbell, Progress, Tokens};
 use rustix::io::Errno;
@@ -40,9 +41,10 @@ impl Socket {
         Ok(())
     }
 
-    /// Whether it counts as open, and yet no process holds its descriptor any more.
+    /// Whether it counts as open, and yet no process holds its descriptor any more. A proxy
+    /// keeps it open, as it may have frames left from a client that has gone.
     pub(crate) fn is_abandoned(&self, folder: &Folder) -> bool {
-        self.signals.bell.as_ref().is_some_and(|bell| {
+        self.signals.bell.as_ref().filter(|_| !self.has_proxy()).is_some_and(|bell| {
             let name = folder.descriptor_address(self.number);
             name.and_then(|name| net::connect(bell, &name)) == Err(Errno::CONNREFUSED)
         })
@@ -60,7 +62,7 @@ impl Socket {
 
     /// Makes the descriptor readable.
     pub(super) fn send_token(&self, when: Wake) {
-        let Some(bell) = &self.signals.bell else { return };
+        let Some(bell) = self.signals.bell.as_ref().filter(|_| !self.has_proxy()) else { return };
         let send = || net::send(bell, &[], SendFlags::DONTWAIT | SendFlags::NOSIGNAL).is_ok();
         self.tokens().offer(|| when == Wake::Always || self.is_readable(), send);
     }
@@ -83,6 +85,7 @@ impl Socket {
         self.wake_readers(Wake::Always);
         self.wake_senders(Wake::Always);
         self.send_token(Wake::Always);
+        self.signals.proxy.iter().for_each(Waker::wake_by_ref);
     }
 
     /// Whether a write blocker waits at the doorbell, and its cause is gone.

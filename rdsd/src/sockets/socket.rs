@@ -3,6 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::task::Waker;
 use std::time::Duration;
 
 use rds_ipc::control::{Refusal, mailbox};
@@ -28,6 +29,8 @@ pub(crate) const DAMAGED: Fault = "its shared memory was truncated or overwritte
 pub(super) struct Signals {
     /// The doorbell, connected to the application's descriptor. `None` once the socket is closed.
     pub(super) bell: Option<OwnedFd>,
+    /// Wakes the task that works its queues, in plain mode.
+    pub(super) proxy: Option<Waker>,
     /// A write blocker waits at the doorbell.
     pub(super) blocked: bool,
     pub(super) active_at: Time,

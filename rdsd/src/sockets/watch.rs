@@ -218,6 +218,7 @@ impl Sockets {
     #[inline]
     pub(crate) fn wake_readers(&mut self, _: &Committed<'_>, id: SocketId, now: Time) {
         self.rows[id].wake_readers(Wake::IfNeeded);
+        self.wake_proxy(id, now);
         self.offer_token(id, now);
         // An answer is likely, and it will need no doorbell.
         self.watch(id, now);
@@ -226,6 +227,7 @@ impl Sockets {
     #[inline]
     pub(crate) fn wake_senders(&mut self, committed: &Committed<'_>, id: SocketId, now: Time) {
         self.rows[id].wake_senders(Wake::IfNeeded);
+        self.wake_proxy(id, now);
         self.unblock_if_room(committed, id, now);
     }
 

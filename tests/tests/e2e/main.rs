@@ -24,6 +24,7 @@ mod paths;
 mod peer_notices;
 mod plain_cancel;
 mod plain_mode;
+mod plain_resume;
 mod ports;
 mod preload;
 mod socket_api;

@@ -22,7 +22,7 @@ pub fn encode(address: SocketAddr) -> Vec<u8> {
 }
 
 impl Plain {
-    fn connect(daemon: &Daemon) -> Self {
+    pub fn connect(daemon: &Daemon) -> Self {
         let stream = UnixStream::connect(daemon.socket()).unwrap();
         stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         stream.set_write_timeout(Some(TIMEOUT)).unwrap();
@@ -57,17 +57,24 @@ impl Plain {
     }
 
     #[track_caller]
-    fn read(&self, kind: u8) -> Vec<u8> {
+    pub fn read_any(&self) -> (u8, Vec<u8>) {
         let mut len = [0; 4];
         (&self.0).read_exact(&mut len).unwrap();
         let mut frame = vec![0; u32::from_le_bytes(len) as usize];
         (&self.0).read_exact(&mut frame).unwrap();
-        assert_eq!(frame[..2], [1, kind], "{}", frame[..frame.len().min(200)].escape_ascii());
-        frame.split_off(2)
+        assert_eq!(frame[0], 1);
+        (frame[1], frame.split_off(2))
     }
 
     #[track_caller]
-    fn receive(&self, from: SocketAddr) -> Vec<u8> {
+    fn read(&self, kind: u8) -> Vec<u8> {
+        let (found, body) = self.read_any();
+        assert_eq!(found, kind, "{}", body[..body.len().min(200)].escape_ascii());
+        body
+    }
+
+    #[track_caller]
+    pub fn receive(&self, from: SocketAddr) -> Vec<u8> {
         self.read(WAIT).strip_prefix(&encode(from)[..]).expect("the source is wrong").to_vec()
     }
 
@@ -178,13 +185,14 @@ fn a_bad_request_or_send_is_refused_and_the_connection_goes_on() {
     unbound.send(WAIT, b"early", at);
     unbound.expect_refusal("not_bound");
 
-    for (len, to, code) in [
-        (4097, at, "too_large"),
-        (1, (banned, 1).into(), "unreachable"),
-        (1, "0.0.0.0:1".parse().unwrap(), "unreachable"),
+    for (frame, len, to, code) in [
+        (1, 4097, at, "too_large"),
+        (2, 1, (banned, 1).into(), "unreachable"),
+        (3, 1, "0.0.0.0:1".parse().unwrap(), "unreachable"),
     ] {
         plain.send(WAIT, &vec![0; len], to);
-        plain.expect_refusal(code);
+        let reply = plain.reply();
+        assert_eq!(json!([reply["code"], reply["frame"], reply["to"]]), json!([code, frame, to]));
     }
     assert_eq!(plain.call(json!({"op": "dance"}))["code"], "invalid");
     plain.send(WAIT, b"anyone?", (own, 9).into());
