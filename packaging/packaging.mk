@@ -29,4 +29,4 @@ release-binaries:
 	@if [ -z "$$SUDO_USER" ]; then $(CARGO) build --release --locked; \
 	elif [ ! -x '$(BINARIES)/rdsd' ]; then echo 'Run `cargo build --release` first, without sudo.' >&2; exit 1; fi
 
-include bindings/c/c.mk
+include bindings/c/c.mk wireshark/wireshark.mk

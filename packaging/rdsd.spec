@@ -5,6 +5,8 @@
 %global _build_id_links none
 # short-links expects gzip, and Debian 12's brp-compress compresses nothing.
 %global __brp_compress %{nil}
+# Only those who build against the C library need it.
+%global __requires_exclude ^/usr/bin/pkg-config$
 %global short_links /usr/libexec/rdsd/short-links
 
 Name: rdsd
@@ -23,7 +25,7 @@ rdsd speaks the Linux kernel's RDS protocol over TCP, InfiniBand and RoCE, and
 runs AF_RDS programs unmodified through a preload library. It also runs over
 iWARP. The package includes rdsd-info, rdsd-ping, rds-ctl, rds-bench and
 rds-fabric. Without rds-tools, the first two are also rds-info and rds-ping.
-It also has the C library, librdsd, with its header.
+It also has the C library, librdsd, with its header, and a Wireshark dissector.
 
 %install
 DESTDIR='%{buildroot}' PREFIX=/usr SYSCONFDIR=/etc LIBDIR=%{_libdir} UNITDIR=/usr/lib/systemd/system \
@@ -39,6 +41,7 @@ gzip -9n '%{buildroot}'/usr/share/man/*/*
 /usr/include/rdsd.h
 %{_libdir}/librds*
 %{_libdir}/pkgconfig/rdsd.pc
+%{_libdir}/wireshark
 /usr/lib/systemd/system/*
 /usr/lib/sysusers.d/*
 /usr/libexec/rdsd

@@ -26,7 +26,7 @@ fn streams(name: &str) -> Vec<Vec<u8>> {
     streams.into_values().map(|(_, bytes)| bytes).collect()
 }
 
-fn frames(name: &str) -> Vec<(Header, Vec<u8>)> {
+pub fn frames(name: &str) -> Vec<(Header, Vec<u8>)> {
     let mut frames = Vec::new();
     for stream in streams(name) {
         let mut rest = &stream[..];

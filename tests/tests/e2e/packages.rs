@@ -12,6 +12,10 @@ fn the_deb_installs_beside_rds_tools_and_runs_the_demo_and_the_c_example() {
     let Some(root) = Root::new(Format::Deb) else { return };
     let package = Format::Deb.build(Current, &root.path().join("tmp/rdsd"), &[]);
     comes_and_goes_beside_rds_tools(&root, Format::Deb, &package, &package);
+    let files = root.sh(&format!("dpkg-deb --contents {}", package.display()));
+    let multiarch = root.sh("dpkg-architecture -qDEB_HOST_MULTIARCH");
+    let dissector = format!("./usr/lib/{}/wireshark/plugins/rdsd.lua\n", multiarch.trim());
+    assert!(files.contains(&dissector), "{files}");
 }
 
 #[test]
@@ -30,6 +34,7 @@ fn the_rpm_installs_beside_rds_tools_and_runs_the_demo_and_the_c_example() {
     for line in [
         "/etc/rdsd/rdsd.toml cn",
         "/usr/lib64/librds_preload.so ",
+        "/usr/lib64/wireshark/plugins/rdsd.lua ",
         "/usr/lib/systemd/system/rdsd.service ",
         "/usr/share/licenses/rdsd/LICENSE l",
     ] {

@@ -1,6 +1,7 @@
 //! `make install`, the units that it installs, and what it installs for other programs.
 
 mod c_library;
+mod wireshark;
 
 use std::path::Path;
 use std::process::Command;

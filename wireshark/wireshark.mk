@@ -1,0 +1,6 @@
+# packaging/packaging.mk includes this file.
+
+.PHONY: lint-lua
+
+lint-lua:
+	luacheck --config wireshark/luacheckrc wireshark/rdsd.lua
