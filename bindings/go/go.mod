@@ -1,0 +1,3 @@
+module rdsd/rds
+
+go 1.19
