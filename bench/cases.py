@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import measure
 import strangers
 from measure import LabCase, Rig, Sample
-from report import IDLE, P99, PLAIN, QUIET, RDSD, ROUND_TRIP, TCP, TLS, ZEROMQ, Row
+from report import IDLE, OVER_TCP, P99, PLAIN, QUIET, RDSD, ROUND_TRIP, TCP, TLS, ZEROMQ, Row
 
 
 @dataclass(frozen=True)
@@ -103,6 +103,24 @@ def peers(seconds: float) -> Cases:
         (name, column): case
         for column, (test, size) in COLUMNS.items()
         for name, case in one_column(test, size, seconds).items()
+    }
+
+
+def languages(seconds: float) -> Cases:
+    """Each library beside its own language's TCP socket. Rust's rows are among the peers."""
+
+    def case(language: str, column: str, over_rds: bool) -> Case:
+        def run(rig: Rig) -> Sample:
+            pair = rig.pair if over_rds else []
+            return measure.library(language, *COLUMNS[column], seconds, pair)
+
+        return Case(run, third_party=not over_rds, recent=True)
+
+    return {
+        (f"{language}{suffix}", column): case(language, column, not suffix)
+        for language in ("C", "Go", "Python")
+        for column in ("64 B", "8 KiB", ROUND_TRIP)
+        for suffix in ("", OVER_TCP)
     }
 
 

@@ -72,13 +72,17 @@ class Build:
 
 def build_helpers() -> None:
     HELPERS.mkdir(parents=True, exist_ok=True)
+    library = str(BINARIES / "librds_c.a")
     for output, arguments in (
         ("baseline", ["baseline.c", "-lzmq"]),
+        ("baseline-c", ["-DLIBRDSD", "-I../bindings/c", "baseline.c", library, "-lzmq", "-lm"]),
         ("operations", ["operations.c"]),
         ("delay.so", ["-shared", "-fPIC", "delay.c", "-ldl"]),
     ):
         command = ["cc", "-O2", "-o", str(HELPERS / output), *arguments]
         subprocess.run(command, cwd=ROOT / "bench", check=True)
+    go = ["go", "build", "-buildvcs=false", "-o", str(HELPERS / "baseline-go")]
+    subprocess.run(go, cwd=ROOT / "bench/go", env={**os.environ, "CGO_ENABLED": "0"}, check=True)
 
 
 def free_port() -> int:
@@ -174,6 +178,17 @@ def rust_calls(build: Build, calls: str, size: int, seconds: float, pair: Sequen
     return run_helper([build.example("rate"), calls, size], seconds, pair, preloaded=False)
 
 
+def library(language: str, test: str, size: int, seconds: float, pair: Sequence[Daemon]) -> Sample:
+    """One run of a language's baseline: with its library if given a `pair`, or else over TCP."""
+    programs: dict[str, list[object]] = {
+        "C": ["baseline-c" if pair else "baseline"],
+        "Go": ["baseline-go"],
+        "Python": [sys.executable, ROOT / "bench/baseline.py"],
+    }
+    words = [*programs[language], "rds" if pair else "tcp", test, size]
+    return run_helper(words, seconds, pair, preloaded=False)
+
+
 def run_helper(
     words: Sequence[object],
     seconds: float,
@@ -183,7 +198,7 @@ def run_helper(
     preloaded: bool = True,
 ) -> Sample:
     """One run of a program that prints a rate, or microseconds if it is given `lat`."""
-    env = {"PAUSE_US": str(pause_us)}
+    env = {"PAUSE_US": str(pause_us), "PYTHONPATH": str(ROOT / "bindings/python")}
     if pair:
         libraries = [HELPERS / "delay.so"] * bool(delay_ns) + [pair[0].preload] * preloaded
         env |= {

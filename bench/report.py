@@ -19,6 +19,7 @@ PAGE = ROOT / "docs/performance.md"
 CHART = ROOT / "docs/performance.svg"
 RDSD, ZEROMQ, TCP = "rdsd, preloaded", "ZeroMQ", "TCP, a send a message"
 PLAIN, TLS = "plain", "TLS"
+OVER_TCP = " over TCP"
 ROUND_TRIP, QUIET, P99 = "64 B round trip", "quiet round trip", "p99 round trip, µs"
 TRIPS = {ROUND_TRIP, QUIET}
 IDLE, ONE_WAY = "% of a core", "µs one way"
@@ -64,6 +65,14 @@ def machine() -> str:
     return f"{os.cpu_count()} cores of {model}, Linux {linux}, TCP with `{control}`"
 
 
+def method(rounds: int, seconds: float) -> str:
+    return f"{machine()}. Medians of {rounds} runs of {seconds} s, ± half their range."
+
+
+def with_unit(column: str) -> str:
+    return f"{column}, {'µs' if column in TRIPS else 'messages/s'}"
+
+
 def axes(results: Results) -> tuple[list[str], list[str]]:
     names = sorted(
         {name: None for name, _ in results}, key=lambda name: not name.startswith("rdsd")
@@ -87,11 +96,11 @@ def comparison(results: Results, rounds: int, seconds: float) -> str:
         loses = value > 1 if row[1] in TRIPS else value < 1
         return f"**{value:.2f}**" if loses else f"{value:.2f}"
 
-    units = [f"{column}, {'µs' if column in TRIPS else 'messages/s'}" for column in columns]
+    units = [with_unit(column) for column in columns]
     peers = [name for name in names if not name.startswith("rdsd")]
     return "\n\n".join(
         [
-            f"{machine()}. Medians of {rounds} runs of {seconds} s, ± half their range.",
+            method(rounds, seconds),
             grid("", units, names, lambda row: with_spread(results[row])),
             "The preloaded figure over each peer's. The peer wins where it is bold.",
             grid("", columns, peers, ratio),
@@ -116,7 +125,7 @@ def tls(results: Results, rounds: int, seconds: float) -> str:
     """TLS against plain in each column, and then the rows that have no plain one."""
     rows = (
         [
-            f"{column}, {'µs' if column in TRIPS else 'messages/s'}",
+            with_unit(column),
             with_spread(results[PLAIN, column]),
             with_spread(samples),
             f"{middle(samples) / middle(results[PLAIN, column]):.2f}",
@@ -126,11 +135,28 @@ def tls(results: Results, rounds: int, seconds: float) -> str:
     )
     return "\n\n".join(
         [
-            f"{machine()}. Medians of {rounds} runs of {seconds} s, ± half their range.",
+            method(rounds, seconds),
             table(["", PLAIN, TLS, "TLS over plain"], rows),
             relative({row: samples for row, samples in results.items() if row[1] == P99}),
         ]
     )
+
+
+def languages(results: Results, rounds: int, seconds: float) -> str:
+    """Each library against its language's TCP socket."""
+    rows = (
+        [
+            name,
+            with_unit(column),
+            with_spread(samples),
+            with_spread(results[name + OVER_TCP, column]),
+            f"{middle(samples) / middle(results[name + OVER_TCP, column]):.2f}",
+        ]
+        for (name, column), samples in results.items()
+        if not name.endswith(OVER_TCP)
+    )
+    grid = table(["Language", "Measure", "rdsd", "TCP", "rdsd over TCP"], rows)
+    return f"{method(rounds, seconds)}\n\n{grid}"
 
 
 def label(row: Row) -> str:

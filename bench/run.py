@@ -18,6 +18,7 @@ from report import Results, Row
 
 ON_THIS_HOST = {
     "peers": cases.peers,
+    "languages": cases.languages,
     "shapes": cases.shapes,
     "tls": cases.tls,
     "operations": cases.operations,
@@ -91,6 +92,8 @@ def run_on_this_host(
         return report.listing(results[0]), results
     if part == "tls":
         return report.tls(results[0], options.rounds, options.seconds), results
+    if part == "languages":
+        return report.languages(results[0], options.rounds, options.seconds), results
     if part != "peers":
         return report.relative(results[0]), results
     if options.write:
@@ -142,7 +145,7 @@ def parse_options() -> Options:
     if options.write and options.is_partial():
         parser.error("--write needs whole tables, so it cannot go with --only or --no-peers")
     # Another commit may lack these.
-    recent = ("heuristics", "tls", "operations")
+    recent = ("heuristics", "languages", "tls", "operations")
     usual = [part for part in PARTS if part not in recent or not options.against]
     options.parts = [part for part in options.parts or usual if options.has_rows(part)]
     if not options.parts:
