@@ -14,6 +14,7 @@ use rdsd::cli::Cli;
 use rdsd::config::{Config, KEYS};
 use rdsd::control::Services;
 use rdsd::live::Live;
+use serde_json::{Value, json};
 use tokio::net::UnixListener;
 use tokio::task::{LocalSet, spawn_local, yield_now};
 
@@ -23,6 +24,8 @@ use crate::rig::{LOCAL, PORTS, Rig};
 use crate::{Counters, MAX_MOVES, literal, long_size, peer, size, stream};
 
 const MAX_CLIENTS: usize = 4;
+/// The send buffer of a resumable socket, which one message can fill.
+const RESUMABLE_BUFFER: usize = 4096;
 /// Enough turns for the longest frame to go to the daemon and come back.
 const LONG_TURNS: usize = 40;
 
@@ -162,7 +165,15 @@ impl Client {
                             observer.note("client_sent_too_much");
                         }
                         Some(_) => {}
-                        None => assert!(serde_json::from_slice::<Event>(body).is_ok()),
+                        None => {
+                            let other: Value = serde_json::from_slice(body).expect("bad JSON");
+                            match other["reply"].as_str() {
+                                Some("blocked") => observer.note("plain_client_blocked"),
+                                Some("flushed") => observer.note("plain_client_flushed"),
+                                Some("unblocked") => {}
+                                _ => assert!(serde_json::from_value::<Event>(other).is_ok()),
+                            }
+                        }
                     }
                 }
             }
@@ -194,7 +205,7 @@ fn act(
     descriptors: &mut Vec<OwnedFd>,
     script: &mut Unstructured<'_>,
 ) -> Result<()> {
-    let choice = script.int_in_range(0..=29)?;
+    let choice = script.int_in_range(0..=35)?;
     if clients.is_empty() || (choice == 0 && clients.len() < MAX_CLIENTS) {
         clients.push(Client::new(rig));
     }
@@ -221,6 +232,18 @@ fn act(
         }
         12..=19 => bytes = json(&request(script)?),
         20..=23 => return stream::act(rig, script),
+        30..=35 => {
+            let request = resumable_request(client.bound.is_some(), script)?;
+            if request["op"] == "resume" {
+                client.read(rig, descriptors);
+                *client = Client::new(rig);
+            }
+            Frame::encode_json(&request, &mut bytes);
+            if script.arbitrary()? {
+                let (peer, payload) = (destination(script)?, payload(RESUMABLE_BUFFER));
+                Frame::Datagram { peer, wait: true, payload }.encode(&mut bytes);
+            }
+        }
         _ => {
             let payload = payload(rig.spend(long_size(script)?));
             let peer = match client.bound {
@@ -254,6 +277,21 @@ fn act(
         client.write(&bytes, known);
     }
     Ok(())
+}
+
+/// What the client of a resumable socket asks, with counts that are small enough to be right at times.
+fn resumable_request(is_bound: bool, script: &mut Unstructured<'_>) -> Result<Value> {
+    let [frames, items] = [(); 2].map(|()| *script.choose(&[0, 0, 1, 2, u64::MAX]).unwrap_or(&0));
+    let bind = SocketAddr::new(script.choose(&LOCAL)?.0, *script.choose(&PORTS)?);
+    Ok(match script.int_in_range(0..=7)? {
+        _ if !is_bound => {
+            json!({"op": "plain", "bind": bind, "resumable": true, "send_buffer": RESUMABLE_BUFFER})
+        }
+        0..=3 => json!({"op": "resume", "frames": frames, "items": items}),
+        4 | 5 => json!({"op": "read", "items": items}),
+        6 => json!({"op": "watch_flush"}),
+        _ => json!({"op": "close"}),
+    })
 }
 
 fn request(script: &mut Unstructured<'_>) -> Result<Request> {

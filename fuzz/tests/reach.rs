@@ -67,6 +67,11 @@ fn control_reaches_long_frames_in_plain_mode() {
     reach(rds_fuzz::control, &[], &["plain_client_got_1_mib", "client_sent_too_much"]);
 }
 
+#[test]
+fn control_reaches_resumable_sockets() {
+    reach(rds_fuzz::control, &[], &["plain_client_blocked", "plain_client_flushed"]);
+}
+
 /// Random bytes are never private data, so these start as libFuzzer does, from a kept input's.
 #[test]
 fn cm_reaches_long_messages_in_both_framings() {

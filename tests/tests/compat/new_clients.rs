@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rds_tests::Build::Released;
 use rds_tests::probe::PYTHON;
-use rds_tests::{Daemon, run};
+use rds_tests::{Daemon, run, source};
 
 #[test]
 fn new_options_are_refused_and_the_socket_goes_on() {
@@ -28,6 +28,20 @@ for option in 0x52440002, 0x52440003:
     except OSError as error: print(errno.errorcode[error.errno])
 ";
     assert_eq!(run(daemon.preloaded(PYTHON).args(["-c", script])), "ENOPROTOOPT\n".repeat(2));
+}
+
+#[test]
+fn the_python_library_says_that_the_daemon_is_too_old() {
+    let daemon = Daemon::builder().build(Released).start();
+    let script = "
+import rdsd, sys
+try: rdsd.Socket((sys.argv[1], 0))
+except OSError as error: print(error.strerror)
+";
+    let mut python = daemon.client("python3");
+    python.env("PYTHONPATH", source("bindings/python"));
+    let shown = run(python.args(["-c", script, &daemon.address().to_string()]));
+    assert_eq!(shown, "the running rdsd is too old; upgrade it\n");
 }
 
 #[test]
