@@ -37,6 +37,7 @@ setup:
 	tests/apt-install $$(grep -v '^#' .ci/packages)
 	tests/lab/prepare
 	LAB_KERNEL=7 tests/lab/prepare
+	@$(MAKE) --no-print-directory $(VENV)/ready
 
 # The guest for LAB_KERNEL (6.12, 6.1 or 7).
 lab:
@@ -79,16 +80,14 @@ fuzz-%:
 	$(CARGO) fuzz run --sanitizer none --dev --features targets $* fuzz/corpus/$* $(wildcard fuzz/inputs/$*) -- \
 	    -max_total_time=$(FUZZ_SECONDS) -max_len=2048 -len_control=0 -timeout=60
 
-lint: $(VENV)/ready
+lint: lint-c lint-go lint-lua lint-python
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --workspace --all-targets --all-features -- -D warnings
 	git grep -lE '^#!.*[/ ](ba)?sh$$' -- ':!*.rs' ':!*.md' | xargs shellcheck
-	$(VENV)/bin/ruff check
-	git ls-files '*.py' | xargs $(VENV)/bin/mypy --strict
 
 $(VENV)/ready: .ci/requirements.txt
 	python3 -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet --disable-pip-version-check -r $<
 	touch $@
 
-include bench/bench.mk packaging/packaging.mk tests/compat/compat.mk
+include bench/bench.mk bindings/bindings.mk packaging/packaging.mk tests/compat/compat.mk

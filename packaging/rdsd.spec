@@ -47,6 +47,7 @@ gzip -9n '%{buildroot}'/usr/share/man/*/*
 /usr/libexec/rdsd
 /usr/share/bash-completion
 /usr/share/fish
+/usr/share/gocode
 /usr/share/zsh
 /usr/share/man/man*/*
 %doc /usr/share/doc/rdsd

@@ -13,6 +13,7 @@ mod flow;
 mod hardening;
 mod hosts;
 mod install;
+mod languages;
 mod live_changes;
 mod metrics;
 mod networks;
