@@ -16,6 +16,7 @@ mod key;
 pub mod operation;
 pub mod ports;
 mod reason;
+mod tcp_stats;
 mod time;
 pub mod transport;
 pub mod wire;

@@ -245,6 +245,8 @@ reasons! {
             "The peer connected, but takes no connection. A kernel or an older rdsd needs its port open, and no NAT."
         75 NoDialBack ReconnectTimeout "peer did not dial back"
             "The peer's log has the cause. A kernel or an older rdsd needs this host's port open, and no NAT."
+        76 TcpMtuBlackHole HbTimeout "path drops large packets"
+            "Lower the MTU on both hosts to the path's (ping -M do -s SIZE finds it), let ICMP through, or set net.ipv4.tcp_mtu_probing=1."
     ]
 }
 
@@ -261,7 +263,10 @@ impl Reason {
 
     /// The name of the part of the system that it comes from: a [`ReasonGroup`]'s, or `tls`.
     pub fn group(self) -> &'static str {
-        if self.name().starts_with("tls_") { "tls" } else { self.nearest().group().into() }
+        match self.name().split_once('_') {
+            Some((group @ ("tls" | "tcp"), _)) => group,
+            _ => self.nearest().group().into(),
+        }
     }
 
     /// Adds what else is known. [`Failure::cause`] gives both back.

@@ -10,6 +10,7 @@ use std::os::fd::BorrowedFd;
 use serde::{Deserialize, Serialize};
 
 use crate::operation::Performed;
+pub use crate::tcp_stats::{BlackHole, TcpStats};
 use crate::{ConnKey, Failure, Time};
 
 /// One TCP connection or queue pair. A transport never gives the same id twice.
@@ -207,6 +208,11 @@ pub trait Transport {
 
     /// Bytes written that the peer's TCP has not acknowledged. `None` where that means nothing.
     fn in_flight(&self, _link: LinkId) -> Option<usize> {
+        None
+    }
+
+    /// What TCP knows of an established link, also once that has failed. `None` without TCP.
+    fn tcp_stats(&self, _link: LinkId) -> Option<TcpStats> {
         None
     }
 

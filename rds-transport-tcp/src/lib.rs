@@ -9,6 +9,7 @@ mod listener;
 mod reserve;
 mod socket;
 mod source_port;
+mod stats;
 mod zero_copy;
 
 use std::io::{self, IoSlice};
@@ -17,7 +18,9 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::socket::{setsockopt, sockopt::IpBindAddressNoPort};
-use rds_proto::transport::{Capabilities, Event, LinkId, LinkInfo, ListenError, Transport};
+use rds_proto::transport::{
+    Capabilities, Event, LinkId, LinkInfo, ListenError, TcpStats, Transport,
+};
 use rds_proto::{ConnKey, DropReason, Failure, Time};
 use slab::Slab;
 use socket2::Socket;
@@ -279,6 +282,10 @@ impl Transport for TcpTransport {
 
     fn in_flight(&self, id: LinkId) -> Option<usize> {
         self.link(id)?.in_flight()
+    }
+
+    fn tcp_stats(&self, id: LinkId) -> Option<TcpStats> {
+        stats::read(&self.link(id).filter(|link| link.phase == Phase::Open)?.socket)
     }
 
     fn set_tos(&mut self, id: LinkId, tos: u8) {

@@ -8,6 +8,7 @@
 use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut};
 
+use rds_proto::transport::TcpStats;
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -153,6 +154,10 @@ pub struct ConnectionDetails {
     pub path: u8,
     /// What protects its link. `None` if that is plain, or it has none.
     pub tls: Option<ConnectionTls>,
+    /// What TCP knows of its link, if it has one over TCP.
+    pub tcp: Option<TcpStats>,
+    /// Whether that link is stuck because its path drops large packets.
+    pub mtu_black_hole: bool,
 }
 
 impl ConnectionDetails {

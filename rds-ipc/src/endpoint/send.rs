@@ -339,6 +339,7 @@ impl Endpoint {
         }
         let clearings = self.table.clearings().load(Acquire);
         if self.table.is_congested(to.bits, to.port) {
+            slot.inspect(|&slot| self.client.note_congested(slot, to.port));
             return Ok(Attempt::Refused(Obstacle::Congestion { port: to.port, clearings }));
         }
         let Some(slot) = slot else { return Ok(Attempt::Refused(Obstacle::Space)) };

@@ -169,7 +169,10 @@ pub struct ClientPage {
     pub cookies_taken: AtomicU32,
     /// In a [service socket](super::service): the serial number of the latest job that was begun.
     pub started: AtomicU64,
-    spare: [AtomicU64; 16],
+    /// Congested ports that have refused a send, for the daemon to take and show in its report:
+    /// see [`ClientPage::note_congested`].
+    refused_by: [AtomicU32; 8],
+    spare: [AtomicU64; 12],
     /// In plain mode: how many frames came before the latest message that was tried, in the high
     /// half, and where the send ring's head then was.
     pub frames_taken: AtomicU64,
@@ -196,6 +199,20 @@ impl ClientPage {
     pub const TOKEN: u32 = 2;
     /// In `attention`: a request has been posted.
     pub const REQUEST: u32 = 1 << 8;
+
+    /// Leaves word that a congested port, at the address in `slot`, has refused a send. It may
+    /// replace the word of another port that the daemon has not taken yet.
+    pub fn note_congested(&self, slot: usize, port: u16) {
+        let place = &self.refused_by[(slot + usize::from(port)) % self.refused_by.len()];
+        place.store((slot as u32 + 1) << 16 | u32::from(port), Ordering::Release);
+    }
+
+    /// Takes the slots and ports that were noted. The first release's library notes none.
+    pub fn take_congested(&self) -> impl Iterator<Item = (usize, u16)> {
+        let used = self.refused_by.iter().filter(|place| place.load(Ordering::Relaxed) != 0);
+        let words = used.map(|place| place.swap(0, Ordering::Acquire));
+        words.filter_map(|word| Some((((word >> 16) as usize).checked_sub(1)?, word as u16)))
+    }
 
     /// How many cookies of zero-copy sends may wait to be taken.
     pub const MAX_ZERO_COPY_COOKIES: usize = 4096;

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
+use super::Connection;
 use crate::{DropReason, Failure, Reason, Time};
 
 /// One drop, or a sequence of attempts that failed alike.
@@ -36,12 +37,16 @@ impl History {
     /// Adds a failure. The first of an outage becomes its [`cause`](Self::cause).
     pub fn record(&mut self, failure: Failure, was_up: bool, now: Time) {
         *self.counts.entry(failure.reason).or_default() += 1;
-        let reason = failure.cause().0;
-        *self.exact_counts.entry(reason).or_default() += 1;
+        *self.exact_counts.entry(failure.cause().0).or_default() += 1;
         let entry = Entry { failure, at: now, was_up, count: 1, down: None };
         if self.down_since().is_none() {
             self.cause = Some(entry.clone());
         }
+        self.add(entry);
+    }
+
+    fn add(&mut self, entry: Entry) {
+        let (reason, was_up) = (entry.failure.cause().0, entry.was_up);
         // Redialling for hours must not push out the drop that started it.
         let mut outage = self.entries.iter_mut().rev().take_while(|old| old.down.is_none());
         let alike = outage.find(|old| !old.was_up && old.failure.cause().0 == reason);
@@ -62,6 +67,29 @@ impl History {
         self.record(failure, false, now);
         self.recover(now);
         self.cause = cause;
+    }
+
+    /// Replaces the latest record of `old`, now that more is known of it.
+    pub(super) fn amend(&mut self, old: &Failure, new: Failure) {
+        let Some(index) = self.entries.iter().rposition(|entry| entry.failure == *old) else {
+            return;
+        };
+        recount(&mut self.counts, old.reason, new.reason);
+        recount(&mut self.exact_counts, old.cause().0, new.cause().0);
+        let entry = &mut self.entries[index];
+        let is_first = |cause: &&mut Entry| entry.count == 1 && **cause == *entry;
+        if let Some(cause) = self.cause.as_mut().filter(is_first) {
+            cause.failure = new.clone();
+        }
+        if old.cause().0 == new.cause().0 || entry.was_up || entry.down.is_some() {
+            entry.failure = new;
+            return;
+        }
+        // The attempt leaves those that it had been counted with.
+        let amended = Entry { failure: new, count: 1, ..entry.clone() };
+        entry.count -= 1;
+        self.entries.retain(|entry| entry.count > 0);
+        self.add(amended);
     }
 
     /// Ends the outage, if there is one, and returns its length.
@@ -99,9 +127,39 @@ impl History {
     }
 }
 
+/// Moves one from a count to another.
+fn recount<K: Ord>(counts: &mut BTreeMap<K, u64>, from: K, to: K) {
+    *counts.entry(to).or_default() += 1;
+    counts.entry(from).and_modify(|count| *count -= 1);
+    counts.retain(|_, count| *count > 0);
+}
+
+impl Connection {
+    /// Corrects the history when the driver knows more of a failure than an
+    /// [`Action::Report`](super::Action::Report) has said.
+    pub fn amend_failure(&mut self, reported: &Failure, amended: Failure) {
+        self.history.amend(reported, amended);
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_amended_history_is_as_if_the_amendments_had_been_recorded() {
+        let (mut amended, mut wanted) = (History::default(), History::default());
+        let (silent, hole) = (Reason::ReconnectTimeout, Reason::TcpMtuBlackHole);
+        let steps = [(true, hole), (false, hole), (false, silent), (false, hole), (false, silent)];
+        for (n, (was_up, reason)) in (0..).zip(steps) {
+            let (first, better) = (silent.with("late"), reason.with(n));
+            amended.record(first.clone(), was_up, Time::from_nanos(n));
+            amended.amend(&first, better.clone());
+            wanted.record(better, was_up, Time::from_nanos(n));
+        }
+        assert_eq!(amended.entries().map(|entry| entry.count).collect::<Vec<_>>(), [1, 2, 2]);
+        assert_eq!(format!("{amended:?}"), format!("{wanted:?}"));
+    }
 
     #[test]
     fn an_outage_keeps_its_first_cause_however_many_attempts_fail() {

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Duration;
 
 use rds_client::control::{
     ConnectionState, DetailedConnection, DetailedReport, QueuedMessage, Queues,
@@ -11,8 +12,10 @@ use rds_proto::transport::LinkInfo;
 
 use super::{Selection, bonding, drops, rdma, regions, tls, waits};
 use crate::table::{Table, optional, row};
+use crate::text;
 
-/// Every table that was asked for. Drops and any problem come last, where a terminal still shows them.
+/// Every table that was asked for. Drops, what waits and any problem come last, where a terminal
+/// still shows them.
 pub(super) fn render(
     report: &DetailedReport,
     wanted: &Selection,
@@ -36,6 +39,7 @@ pub(super) fn render(
         (wanted.paths, &|| paths(report)),
         (wanted.history, &|| drops::history(report)),
         (wanted.drops, &|| drops::summary(report)),
+        (false, &|| waits::render(report)),
         (false, &|| problem(report)),
     ];
     let chosen = sections.iter().filter(|(named, _)| *named || wanted.is_empty());
@@ -155,6 +159,7 @@ fn paths(report: &DetailedReport) -> String {
 fn tcp(report: &DetailedReport) -> String {
     let rows = report.connections.iter().filter_map(|c| {
         let Some(LinkInfo::Tcp { local, remote, .. }) = &c.link else { return None };
+        let tcp = c.details.tcp;
         Some(row![
             local.ip(),
             local.port(),
@@ -165,10 +170,14 @@ fn tcp(report: &DetailedReport) -> String {
             c.link_written,
             c.link_written,
             c.link_acknowledged,
+            optional(tcp.map(|tcp| tcp.retransmissions)),
+            optional(tcp.map(|tcp| text::span(Duration::from_micros(tcp.round_trip_us.into())))),
+            optional(tcp.map(|tcp| tcp.mss)),
+            optional(tcp.map(|tcp| tcp.path_mtu)),
         ])
     });
     let headings = "<LocalAddr LPort <RemoteAddr RPort HdrRemain DataRemain SentNxt ExpectUna \
-                    SeenUna";
+                    SeenUna Retrans RTT MSS PMTU";
     Table::new("TCP Connections", headings, rows).to_string()
 }
 

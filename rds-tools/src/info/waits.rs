@@ -1,5 +1,6 @@
-//! Words for whatever cannot go on. None of the text is escaped.
+//! Words for whatever cannot go on. Only [`render`] escapes them.
 
+use rds_client::Reason;
 use rds_client::control::{ConnectionPaths, ConnectionState, DetailedConnection, DetailedReport};
 
 use super::label;
@@ -34,6 +35,15 @@ pub(super) fn lines(report: &DetailedReport) -> impl Iterator<Item = String> {
     sockets.chain(connections)
 }
 
+/// The [`lines`] under a heading, or nothing if there are none.
+pub(super) fn render(report: &DetailedReport) -> String {
+    let has_black_hole = report.connections.iter().any(|c| c.details.mtu_black_hole);
+    let advice = has_black_hole.then(|| format!("Advice: {}", Reason::TcpMtuBlackHole.advice()));
+    let text: String =
+        lines(report).chain(advice).map(|line| format!("{}\n", rds_text::escape(&line))).collect();
+    if text.is_empty() { text } else { format!("Waiting:\n{text}") }
+}
+
 fn obstacles(connection: &DetailedConnection) -> Option<String> {
     let details = &connection.details;
     let paused = connection.paused.then(|| match details.paused_port {
@@ -50,5 +60,10 @@ fn obstacles(connection: &DetailedConnection) -> Option<String> {
         };
         format!("{} bytes wait for {what}", details.waiting_bytes)
     });
-    [paused, waiting].into_iter().flatten().reduce(|first, second| format!("{first}; {second}"))
+    let hole = Reason::TcpMtuBlackHole;
+    let hole = details.mtu_black_hole.then(|| format!("{hole}: {}", hole.text()));
+    [hole, paused, waiting]
+        .into_iter()
+        .flatten()
+        .reduce(|first, second| format!("{first}; {second}"))
 }

@@ -151,8 +151,18 @@ impl<T: Transport + ?Sized> TlsTransport<T> {
     }
 
     fn refuse(&mut self, id: LinkId, key: ConnKey, failure: Failure) {
+        let failure = self.explain(id, failure);
         self.inner.close(id);
         self.report(key, failure);
+    }
+
+    /// Names an MTU black hole, if that is why a handshake stalled or its peer gave up.
+    fn explain(&self, id: LinkId, failure: Failure) -> Failure {
+        let (reason, detail) = failure.cause();
+        let is_unexplained = matches!(reason, Reason::TlsHandshake | Reason::TcpStateClose);
+        let stats = is_unexplained.then(|| self.inner.tcp_stats(id)).flatten();
+        let named = stats.and_then(|s| Some(s.black_hole_in_handshake()?.failure(detail, &s)));
+        named.unwrap_or(failure)
     }
 
     fn report(&mut self, key: ConnKey, failure: Failure) {

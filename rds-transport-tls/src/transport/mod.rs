@@ -7,7 +7,9 @@ use std::io::IoSlice;
 use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 
-use rds_proto::transport::{Capabilities, Event, LinkId, LinkInfo, ListenError, Transport};
+use rds_proto::transport::{
+    Capabilities, Event, LinkId, LinkInfo, ListenError, TcpStats, Transport,
+};
 use rds_proto::{ConnKey, DropReason, Failure, Reason, Time};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -257,6 +259,11 @@ impl<T: Transport + ?Sized> Transport for TlsTransport<T> {
         let unsent =
             self.links.get(&id).and_then(Link::session).map_or(0, |session| session.unsent);
         Some(self.inner.in_flight(id)? + unsent)
+    }
+
+    /// Under TLS they count encrypted bytes, and those of the handshake.
+    fn tcp_stats(&self, id: LinkId) -> Option<TcpStats> {
+        self.inner.tcp_stats(id)
     }
 
     fn set_tos(&mut self, id: LinkId, tos: u8) {

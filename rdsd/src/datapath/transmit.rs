@@ -95,6 +95,9 @@ pub(crate) fn write(
         false => write_as_stored(committed, conn, links, cx, link, segments),
     };
     let wrote = wrote.map_err(|failure| (links[link].id, failure))?;
+    if links[link].opening_end.is_none() {
+        links.end_opening(link);
+    }
     cx.counters.link_writes += u64::from(wrote);
     cx.counters.link_long_writes += u64::from(links[link].written - before >= LONG as u64);
 

@@ -7,7 +7,7 @@ use rds_proto::transport::LinkId;
 use rds_proto::{DropReason, Failure, Time};
 
 use super::connections::{self, Sequences};
-use super::{drops, operations};
+use super::{black_hole, drops, operations};
 use crate::datapath::heuristics::placement;
 use crate::datapath::receive::{self, Progress};
 use crate::datapath::{
@@ -73,8 +73,14 @@ fn carry_out(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: ConnId, a
             review_watchers(tables, txn, cx, id);
         }
         Action::HalfClose(link) => links.half_close(&committed, kind, link),
-        Action::Finish(link) => finish_link(tables, txn, cx, id, link),
-        Action::Close(link) => close_link(&committed, tables, id, link),
+        Action::Finish(link) => {
+            black_hole::before_close(tables, cx, id, link);
+            finish_link(tables, txn, cx, id, link);
+        }
+        Action::Close(link) => {
+            black_hole::before_close(tables, cx, id, link);
+            close_link(&committed, tables, id, link);
+        }
         Action::Measure(link) => transmit::measure(peers, links, txn, cx, id, link),
         Action::Report { failure, was_up } => {
             if was_up {
@@ -87,6 +93,7 @@ fn carry_out(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: ConnId, a
                 peers.tell_other_lanes(id, txn, Some(failure.reason), cx.now);
             }
             let lost_state = failure.reason == DropReason::PeerRestart && !was_up;
+            let failure = black_hole::explain(peers, links, txn, cx, id, (failure, was_up));
             drops::note_failure(&mut peers[id], cx, failure, was_up);
             // Each lane finds that out for itself, and the first speaks for them all.
             if lost_state && peers.lanes(key).next() == Some(id) {

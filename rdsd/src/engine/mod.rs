@@ -7,6 +7,7 @@
 mod actions;
 mod addresses;
 mod api;
+mod black_hole;
 mod choice;
 mod closing;
 mod connections;

@@ -15,6 +15,7 @@ use rds_proto::Time;
 use rds_proto::connection::{Entry, History, State};
 use rds_transport_tls::Certificate;
 
+use super::black_hole;
 use crate::datapath::heuristics::placement;
 use crate::datapath::{Context, Tables};
 use crate::links::Links;
@@ -171,6 +172,10 @@ fn connection_details(peers: &Peers, links: &mut Links, id: ConnId) -> Connectio
     details.waiting_ports = conn.backlogs().ports().take(WAITING_PORTS).collect();
     details.path = conn.path_key().path;
     details.dormant = conn.is_unused();
+    let row = conn.protocol().primary().and_then(|l| links.find(conn.protocol().transport(), l));
+    details.tcp = row.and_then(|row| links.tcp_stats(row));
+    details.mtu_black_hole =
+        row.zip(details.tcp).is_some_and(|(row, tcp)| black_hole::swallows_ours(&links[row], &tcp));
     let session =
         conn.protocol().primary().and_then(|link| links.session(conn.protocol().transport(), link));
     details.tls = session.map(|session| {

@@ -16,8 +16,8 @@ use std::ops::{Index, IndexMut};
 
 pub(crate) use inbox::{Inbox, Pool};
 use rds_proto::connection::Connection;
-use rds_proto::transport::{Capabilities, Event, LinkId, LinkInfo};
-use rds_proto::wire::HEADER_LEN;
+use rds_proto::transport::{Capabilities, Event, LinkId, LinkInfo, TcpStats};
+use rds_proto::wire::{HEADER_LEN, MAP_LEN};
 use rds_proto::{DropReason, Failure, Time, TransportKind};
 pub(crate) use routes::Listeners;
 use rustc_hash::FxHashMap;
@@ -54,6 +54,9 @@ pub(crate) struct Link {
     pub(crate) in_handshake: bool,
     /// It is a TCP link without TLS, and its first frame has yet to show whether the peer has that.
     pub(crate) may_need_tls: bool,
+    /// Where in TCP's stream its opening ends: the first few packets that were written when it came
+    /// up. `None` until then.
+    pub(crate) opening_end: Option<u64>,
     /// `written` at the last sweep.
     swept: u64,
 }
@@ -132,6 +135,7 @@ impl Links {
             written: 0,
             in_handshake: incoming,
             may_need_tls: is_plain && kind == TransportKind::Tcp,
+            opening_end: None,
             swept: 0,
         });
         self.handshakes += u32::from(incoming);
@@ -278,6 +282,20 @@ impl Links {
     /// Bytes written that the peer's TCP has not acknowledged.
     pub(crate) fn in_flight(&mut self, key: LinkKey) -> Option<usize> {
         self.transports.get(self.rows[key].kind).in_flight(self.rows[key].id)
+    }
+
+    pub(crate) fn tcp_stats(&mut self, key: LinkKey) -> Option<TcpStats> {
+        self.transports.get(self.rows[key].kind).tcp_stats(self.rows[key].id)
+    }
+
+    /// Sets `opening_end`, after the first write of a link that has come up.
+    #[cold]
+    pub(crate) fn end_opening(&mut self, key: LinkKey) {
+        let stats = self.tcp_stats(key).unwrap_or_default();
+        // With jumbo frames the map is shorter than a segment, and may pass where messages do not.
+        let longest = (HEADER_LEN + MAP_LEN) as u64 + 2 * u64::from(stats.mss);
+        let end = stats.acknowledged_bytes + stats.unacknowledged_bytes.min(longest);
+        self.rows[key].opening_end = Some(end);
     }
 
     pub(crate) fn info(&mut self, key: LinkKey) -> Option<LinkInfo> {

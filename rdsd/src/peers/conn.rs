@@ -10,6 +10,7 @@ use rds_proto::connection::{Action, Connection, Flight, Settings};
 use rds_proto::cursor::{MAX_SEGMENTS, SendCursor, Stamped};
 use rds_proto::grants::Event;
 use rds_proto::operation::{Descriptor, WORD};
+use rds_proto::transport::{LinkId, TcpStats};
 use rds_proto::wire::{DESCRIPTOR_LEN, Header, flag};
 use rds_proto::{ConnKey, PathKey, Time, TransportKind};
 use zerocopy::IntoBytes;
@@ -73,6 +74,10 @@ pub(crate) struct Conn {
     pub(crate) throttle: Throttle,
     /// Its latest failure was logged, so its recovery should be.
     pub(crate) logged: bool,
+    /// The link that it last came up on.
+    pub(crate) carrier: Option<LinkId>,
+    /// When it closed the link of an attempt, and what TCP knew of that.
+    pub(crate) closed_link: Option<Box<(Time, TcpStats)>>,
     /// Its entry in the table's timers.
     pub(super) scheduled: Option<Time>,
     /// The log's position at the last sweep.
@@ -126,6 +131,8 @@ impl Conn {
             expires: None,
             throttle: Throttle::default(),
             logged: true,
+            carrier: None,
+            closed_link: None,
             scheduled: None,
             swept: 0,
         }
@@ -313,6 +320,7 @@ impl Conn {
 
     /// A new primary link gets a congestion map, and then the whole log.
     pub(crate) fn start_link(&mut self) {
+        self.carrier = self.protocol.primary();
         (self.cursor, self.owes_map) = (SendCursor::new(&self.log), !self.protocol.is_branch());
     }
 

@@ -6,6 +6,7 @@ mod captures;
 mod completions;
 mod connection_limit;
 mod delivery;
+mod diagnosis;
 mod events;
 mod examples;
 mod expiry;

@@ -146,7 +146,10 @@ fn info_has_oracles_columns() {
         ("-r", queue),
         ("-s", queue),
         ("-t", queue),
-        ("-T", "LocalAddr LPort RemoteAddr RPort HdrRemain DataRemain SentNxt ExpectUna SeenUna"),
+        (
+            "-T",
+            "LocalAddr LPort RemoteAddr RPort HdrRemain DataRemain SentNxt ExpectUna SeenUna Retrans RTT MSS PMTU",
+        ),
         ("-I", "LocalAddr RemoteAddr Tos SL LocalDev RemoteDev SrcQPNo DstQPNo"),
     ] {
         let alone = table(&daemon, flag);
