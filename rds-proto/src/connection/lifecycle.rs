@@ -1,5 +1,6 @@
 //! Links: dialling, accepting, races, coming up and going down.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::timers::Timer;
@@ -130,8 +131,10 @@ impl Connection {
 
     /// The answer to [`Action::Dial`].
     pub fn handle_dialled(&mut self, result: Result<LinkId, Failure>, now: Time) {
-        let asks_to_be_dialled = self.may_meet_tcp_kernel() && !self.key.is_lower();
-        let role = if asks_to_be_dialled { Role::DialBackRequest } else { Role::Opening };
+        if self.is_tcp_lane() {
+            self.timers.set(Timer::Fallback, now + self.fallback_delay());
+        }
+        let role = if self.dials_request() { Role::DialBackRequest } else { Role::Opening };
         let is_probe_link = self.session.is_some() && self.is_kernel_over_tcp();
         match result {
             Ok(id) if is_probe_link => self.add(id, Role::Extra, true, now),
@@ -181,7 +184,8 @@ impl Connection {
             let racing = ours.dialled && (ours.role != Role::Primary || self.is_tcp_lane());
             // Linux never yields, so if this end did not either, both attempts would fail.
             let has_right_of_way = self.key.is_lower() && !self.is_kernel_over_rdma();
-            racing && has_right_of_way && now - ours.since < STALE_ATTEMPT
+            let is_hopeful = now - ours.since < STALE_ATTEMPT && !self.has_given_up_on(&ours);
+            racing && has_right_of_way && is_hopeful
         };
         if self.stopped || current.is_some_and(ours_wins) {
             // Or the peer has lost that link already. Writing to it will tell.
@@ -213,7 +217,7 @@ impl Connection {
             (Role::DialBackRequest, _) => {
                 self.retire(id, false, now);
                 if self.session.is_none() {
-                    self.timers.set(Timer::DialBack, now + self.settings.attempt_timeout);
+                    self.await_dial_back(now);
                 }
             }
             (Role::Opening, Greeting::Kernel { ack }) => {
@@ -264,11 +268,15 @@ impl Connection {
             // another path.
             self.suspect_other_paths(now);
         }
+        let is_unheard = matches!(link.role, Role::Opening | Role::Greeting) && !link.dialled;
+        self.links[index].closed_empty |= is_unheard && failure.reason == DropReason::TcpStateClose;
         self.retire(id, false, now);
         let attempt = matches!(link.role, Role::Opening | Role::DialBackRequest | Role::Greeting);
         // Anyone can connect and close, which says nothing about the connection.
         let stray = self.transport == TransportKind::Tcp && !link.dialled;
-        if self.session.is_none() && (attempt && !stray || garbage) {
+        if self.session.is_none() && self.is_reversed(&link) {
+            self.reversed_link_failed(failure, now);
+        } else if self.session.is_none() && (attempt && !stray || garbage) {
             self.attempt_failed(failure, now);
         } else if garbage {
             self.report(failure, false, now);
@@ -280,7 +288,9 @@ impl Connection {
 
     /// [`Action::Finish`] is done.
     pub fn handle_finished(&mut self, id: LinkId, now: Time) {
-        self.links.retain(|link| link.id != id);
+        if self.index(id).is_some_and(|index| self.links.remove(index).closed_empty) {
+            self.note_misdirected_request(now);
+        }
         self.resume(now);
     }
 
@@ -307,14 +317,9 @@ impl Connection {
         }
     }
 
-    pub(super) fn dial_back_missed(&mut self, now: Time) {
-        let detail = "the peer, which has the lower address, did not connect back";
-        self.attempt_failed(Reason::NoDialBack.with(detail), now);
-    }
-
     fn is_silent_kernel(&self, link: &Link) -> bool {
         let known = self.is_kernel_over_tcp() && self.durable.peer == Peer::Kernel;
-        known && link.role == Role::Greeting && self.session.is_none()
+        known && link.role == Role::Greeting && self.session.is_none() && !self.is_reversed(link)
     }
 
     fn expiry(&self, link: &Link) -> Option<Time> {
@@ -350,6 +355,7 @@ impl Connection {
             expected: None,
             unconfirmed_generation: None,
             garbled: false,
+            closed_empty: false,
         });
         self.assign(self.links.len() - 1, role, now);
     }
@@ -390,6 +396,10 @@ impl Connection {
         let Some(index) = self.index(id) else { return };
         self.assign(index, Role::Primary, now);
         self.links[index].expected = Some(expected);
+        self.remember_direction(index);
+        if self.links[index].dialled {
+            self.trust_own_dialling();
+        }
         let rdsd = self.durable.peer == Peer::Rdsd;
         self.session = Some(Session {
             link: id,
@@ -402,6 +412,7 @@ impl Connection {
             owe_ping: !rdsd,
             owe_pong: false,
             owe_ack: false,
+            dial_requests: BTreeSet::new(),
             // A kernel may have started counting again, so it hears only of what it sends here.
             ack: if rdsd { expected.saturating_sub(1) } else { 0 },
             ack_sent: 0,
@@ -421,6 +432,7 @@ impl Connection {
         self.connected_at = Some(now);
         self.timers.stop(Timer::Redial);
         self.timers.stop(Timer::DialBack);
+        self.timers.stop(Timer::Fallback);
         self.timers.set(Timer::Heartbeat, now + self.settings.heartbeat_interval);
         self.watch_paths(now);
         self.resume_numbered_paths();
@@ -452,7 +464,8 @@ impl Connection {
         self.actions.push_back(Action::Report { failure, was_up });
     }
 
-    fn attempt_failed(&mut self, failure: Failure, now: Time) {
+    pub(super) fn attempt_failed(&mut self, failure: Failure, now: Time) {
+        self.doubt_own_dialling();
         let was_asked = std::mem::take(&mut self.was_asked_to_dial);
         // The two ends have only found out whether to use TLS, and the peer still waits for a link.
         let is_owed = was_asked && failure.reason == DropReason::Reconfigured;

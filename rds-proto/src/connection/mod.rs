@@ -1,5 +1,6 @@
 //! One connection's life: links come and go, and its sequence numbers carry on.
 
+mod dial_requests;
 mod flow;
 mod greeting;
 mod heartbeat;
@@ -12,12 +13,14 @@ mod operations;
 mod paths;
 mod ping_ack;
 mod receive;
+mod reversed;
 mod timers;
 mod transmit;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
+use dial_requests::{Branch, DialRequests};
 use flow::Flow;
 use heartbeat::{Idleness, PausedLink};
 pub use history::{Entry, History};
@@ -28,6 +31,7 @@ use paths::Paths;
 pub use ping_ack::Flight;
 use ping_ack::PingAck;
 pub use receive::Verdict;
+use reversed::Reversal;
 use timers::{Timer, Timers};
 pub use transmit::Stamp;
 
@@ -167,7 +171,7 @@ enum Role {
     /// Dialled or accepted, and not yet established.
     Opening,
     /// Dialled by the higher address over TCP and closed at once, to ask the lower one to dial
-    /// back. Only links from the lower address last.
+    /// back. A kernel keeps only links from the lower address.
     DialBackRequest,
     /// Established, and waiting for a first frame to show who is there.
     Greeting,
@@ -198,6 +202,8 @@ struct Link {
     /// It sent bytes that cannot be parsed. Its last read finds them again, and must not report
     /// them twice.
     garbled: bool,
+    /// A lower address made it and closed it, and no frame has been found on it.
+    closed_empty: bool,
 }
 
 impl Link {
@@ -225,6 +231,7 @@ struct Session {
     owe_ping: bool,
     owe_pong: bool,
     owe_ack: bool,
+    dial_requests: BTreeSet<Branch>,
     /// The sequence to acknowledge, and the last one that was.
     ack: u64,
     ack_sent: u64,
@@ -309,6 +316,8 @@ pub struct Connection {
     dialled_at: Option<Time>,
     /// The peer has asked to be dialled back, and no attempt has ended since.
     was_asked_to_dial: bool,
+    reversal: Reversal,
+    dial_requests: DialRequests,
     connected_at: Option<Time>,
     round_trip: Option<Duration>,
     paths: Paths,
@@ -359,6 +368,8 @@ impl Connection {
             attempts: 0,
             dialled_at: None,
             was_asked_to_dial: false,
+            reversal: Reversal::default(),
+            dial_requests: DialRequests::default(),
             connected_at: None,
             round_trip: None,
             paths: Paths::One,

@@ -196,6 +196,8 @@ impl Connection {
             && self.offer.grants
         {
             self.flow.receive(frame);
+        } else if !header.has_no_extensions() {
+            self.read_dial_request(header);
         }
     }
 
@@ -236,6 +238,7 @@ impl Connection {
     /// The first frame shows who is there, and so what the link is for.
     #[cold]
     fn first_frame(&mut self, index: usize, header: &Header, now: Time) -> Verdict {
+        self.links[index].closed_empty = false;
         let link = self.links[index];
         if let Some(generation) = self.links[index].unconfirmed_generation.take() {
             self.adopt_generation(generation, now);
@@ -256,6 +259,9 @@ impl Connection {
                 self.handle_link_failed(link.id, DropReason::PeerRestart.with(detail), now);
                 Verdict::Abandon
             }
+            (Role::Extra, Some(identity)) if !link.dialled && self.key.is_lower() => {
+                self.take_reversed(link.id, identity, now)
+            }
             // An rdsd sends everything again on its next link.
             (_, Some(_)) => Verdict::Abandon,
             (_, None) if self.transport.is_rdma() => {
@@ -263,6 +269,7 @@ impl Connection {
                 self.handle_link_failed(link.id, DropReason::InvConnState.with(detail), now);
                 Verdict::Abandon
             }
+            (_, None) if self.is_reversed(&link) => self.refuse_reversed_kernel(link.id, now),
             (_, None) => self.kernel_link(link, now),
         }
     }
@@ -289,6 +296,8 @@ impl Connection {
             // The first release has taken this end for a kernel, and may free what TCP has
             // acknowledged. So that is delivered, and the next link gets the form that it knows.
             self.links[index].expected = Some(expected);
+            self.remember_direction(index);
+            self.timers.stop(Timer::DialBack);
             self.assign(index, Role::Closing, now);
             self.actions.push_back(Action::Finish(id));
             self.want(now);

@@ -19,6 +19,8 @@ pub(super) enum Timer {
     Redial,
     /// The lower address took a dial-back request, and should have dialled by now.
     DialBack,
+    /// The end that should dial has not got through, so the other end tries as well.
+    Fallback,
     /// Some link has been opening, greeting or draining for too long.
     Links,
     /// An acknowledgement has waited long enough for a message to ride on.
@@ -72,9 +74,12 @@ impl Connection {
             let Some(due) = self.timers.0[timer as usize].take_if(|at| *at <= now) else {
                 continue;
             };
+            let is_branch = self.is_branch();
             match (timer, &mut self.session) {
                 (Timer::Redial, _) => self.dial(now),
                 (Timer::DialBack, _) => self.dial_back_missed(now),
+                (Timer::Fallback, _) if is_branch => self.doubt_own_dialling(),
+                (Timer::Fallback, _) => self.dial_reversed(),
                 (Timer::Links, _) => self.expire_links(now),
                 (Timer::Ack, Some(session)) => session.owe_ack |= session.ack != session.ack_sent,
                 (Timer::PingAck, Some(session)) => session.owe_ping = true,

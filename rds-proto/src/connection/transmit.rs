@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::timers::Timer;
-use super::{Connection, Peer};
+use super::{Connection, Peer, dial_requests};
 use crate::Time;
 use crate::wire::{Header, flag};
 
@@ -108,9 +108,10 @@ impl Connection {
     /// Whether [`Connection::poll_control`] may have a frame.
     #[inline]
     pub fn owes_control(&self) -> bool {
-        self.session
-            .as_ref()
-            .is_some_and(|s| s.owe_ack || s.owe_ping || s.owe_pong || !self.flow.unsent.is_empty())
+        self.session.as_ref().is_some_and(|s| {
+            let queued = !(self.flow.unsent.is_empty() && s.dial_requests.is_empty());
+            s.owe_ack || s.owe_ping || s.owe_pong || queued
+        })
     }
 
     /// The next frame of the connection's own, to be written between two messages.
@@ -132,6 +133,8 @@ impl Connection {
             self.flow.next_frame(idle || session.written + 1 >= session.stale_below)
         {
             frame.write(&mut header);
+        } else if let Some(branch) = session.dial_requests.pop_first() {
+            dial_requests::write(branch, &mut header);
         } else if self.durable.peer == Peer::Rdsd {
             if session.owe_ping || session.owe_pong {
                 session.idleness.write(&mut header, self.settings.heartbeat_interval);

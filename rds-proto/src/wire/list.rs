@@ -14,6 +14,7 @@ pub(super) const RDSD: u8 = 0x52;
 pub(crate) const GRANT: u8 = 0x53;
 pub(crate) const IDLE_INTERVAL: u8 = 0x54;
 pub(super) const BUNDLE: u8 = 0x55;
+pub(crate) const DIAL_REQUEST: u8 = 0x56;
 
 /// The type and place of each extension, up to the end, an unknown type or a truncated body.
 fn walk(space: [u8; 16]) -> impl Iterator<Item = (u8, Range<usize>)> {
@@ -23,7 +24,7 @@ fn walk(space: [u8; 16]) -> impl Iterator<Item = (u8, Range<usize>)> {
         let size = match kind {
             BUNDLE => 0,
             NUMBERED_PATHS => 1,
-            PATHS => 2,
+            PATHS | DIAL_REQUEST => 2,
             1 | RDMA | GENERATION | CAPABILITIES | IDLE_INTERVAL => 4,
             // The last two are Oracle's: the size of an RDMA operation, and a checksum.
             RDMA_DEST | 4 | 9 => 8,

@@ -13,7 +13,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligne
 pub use self::extensions::Extensions;
 pub(crate) use self::greeting::Form;
 pub use self::greeting::{Identity, Offer};
-pub(crate) use self::list::{GRANT, IDLE_INTERVAL};
+pub(crate) use self::list::{DIAL_REQUEST, GRANT, IDLE_INTERVAL};
 
 /// Bytes in a header.
 pub const HEADER_LEN: usize = 48;

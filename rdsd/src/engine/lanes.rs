@@ -18,6 +18,24 @@ use crate::table::{ConnId, LinkKey};
 /// A peer that has dialled a surplus path gets this long to use it.
 const SURPLUS_GRACE: Duration = Duration::from_secs(1);
 
+/// Has the branches dial that a base's peer has asked for, as it cannot dial them itself.
+pub(super) fn serve_dial_requests(
+    tables: &mut Tables,
+    txn: &mut Txn,
+    cx: &mut Context,
+    base: ConnId,
+) {
+    // Making room for a branch may remove the base.
+    while tables.peers.contains(base)
+        && let Some(key) = tables.peers.edit(base, txn).protocol.poll_dial_request()
+    {
+        // A refusal has been logged, and the peer asks again.
+        if let Ok(branch) = routes::wanted(tables, txn, cx, key, Limit::Strict) {
+            actions::tell(tables, txn, cx, branch, |protocol, _| protocol.handle_dial_request());
+        }
+    }
+}
+
 /// Has a branch that is down follow the base. It may be gone afterwards.
 pub(super) fn tend(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: ConnId) {
     let branch = tables.peers[id].protocol();
@@ -38,6 +56,11 @@ pub(super) fn tend(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: Con
     };
     let features = tables.peers[base].protocol().features();
     tables.peers.edit(id, txn).protocol.set_features(features, cx.now);
+    if tables.peers.edit(id, txn).protocol.take_dial_request_due() {
+        tables.peers.edit(base, txn).protocol.request_dial(key);
+        tables.peers.pending.add(base);
+    }
+    let is_needed = has_messages || tables.peers[id].protocol().is_asked_to_dial();
 
     let (peers, fanout) = (&tables.peers, tables.peers[base].protocol().fanout());
     let is_up = |id: ConnId| peers[id].protocol().primary().is_some();
@@ -47,7 +70,7 @@ pub(super) fn tend(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: Con
             0 => is_up(base),
             _ if features.numbers_paths => peers[base].lets_kernel_paths_dial(),
             // Any link shows that the peer is still that rdsd.
-            _ => peers.lanes(key.conn).any(is_up) && (has_messages || !is_surplus(tables, id)),
+            _ => peers.lanes(key.conn).any(is_up) && (is_needed || !is_surplus(tables, id)),
         };
     let is_refused = is_taken == Some(false) && is_up(base) && !has_incoming_link(tables, id);
     tables.peers.edit(id, txn).protocol.set_base_lane_ready(ready, cx.now);
@@ -60,7 +83,8 @@ pub(super) fn tend(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: Con
 /// them the peer has.
 fn is_taken(branch: &Connection, fanout: Fanout) -> bool {
     let PathKey { conn, path } = branch.path_key();
-    let paths = if branch.durable().synchronised { fanout.open_paths } else { fanout.paths };
+    let has_carried = branch.durable().synchronised || branch.is_asked_to_dial();
+    let paths = if has_carried { fanout.open_paths } else { fanout.paths };
     (conn.tos == 0 || fanout.lanes) && (path < paths || is_kernel_path(branch, fanout))
 }
 

@@ -40,9 +40,12 @@ pub(super) fn tend(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, id: Con
         if tables.peers.base_of(id) == Some(id) {
             kernel_paths::tend(tables, txn, cx, id);
             choice::review_fanout(tables, cx, id);
+            lanes::serve_dial_requests(tables, txn, cx, id);
         }
     }
-    lanes::tend(tables, txn, cx, id);
+    if tables.peers.contains(id) {
+        lanes::tend(tables, txn, cx, id);
+    }
     actions::run(tables, txn, cx, id);
 }
 

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use rds_proto::wire::MAX_PAYLOAD;
 
-use super::{Host, Tally, host_of};
+use super::{Host, Tally, host_of, untranslated};
 
 /// A payload starts with its number in its stream, and is at least this long.
 pub const SHORTEST: usize = size_of::<u64>();
@@ -67,6 +67,11 @@ fn filler((from, to): Pair, number: usize, len: usize) -> &'static [u8] {
     &NOISE[(stream * 67 + number) % OFFSETS..][..len - SHORTEST]
 }
 
+/// Both ends name a stream alike, whatever a gateway shows them.
+fn stream_of((from, to): Pair) -> Pair {
+    [from, to].map(|end| SocketAddr::new(untranslated(end.ip()), end.port())).into()
+}
+
 impl Audit {
     pub fn count(&mut self, what: &'static str) {
         *self.tally.entry(what).or_default() += 1;
@@ -74,18 +79,18 @@ impl Audit {
 
     /// The payload of a stream's next message.
     pub fn compose(&self, pair: Pair, len: usize) -> Vec<u8> {
-        let number = self.streams.get(&pair).map_or(0, |stream| stream.accepted.len());
+        let number = self.streams.get(&stream_of(pair)).map_or(0, |stream| stream.accepted.len());
         [&(number as u64).to_le_bytes(), filler(pair, number, len)].concat()
     }
 
     /// A `send` has accepted what [`Self::compose`] gave.
     pub fn accept(&mut self, pair: Pair, len: usize) {
-        self.streams.entry(pair).or_default().accepted.push(len);
+        self.streams.entry(stream_of(pair)).or_default().accepted.push(len);
     }
 
     /// A `recv` has returned a message. It must be the next one, and whole.
     pub fn receive(&mut self, pair: Pair, payload: &[u8]) {
-        let stream = self.streams.get_mut(&pair);
+        let stream = self.streams.get_mut(&stream_of(pair));
         let Some((stream, (number, rest))) = stream.zip(payload.split_first_chunk()) else {
             panic!("invented: nothing like this was sent on {pair:?}");
         };

@@ -19,6 +19,7 @@ mod daemon;
 mod environment;
 mod faults;
 mod linux;
+mod nat;
 mod neighbours;
 mod net;
 mod notices;
@@ -74,6 +75,17 @@ fn address_of(host: Host, number: u8) -> IpAddr {
 fn host_of(address: IpAddr) -> Host {
     let IpAddr::V4(address) = address else { panic!("{address} is not simulated") };
     address.octets()[2].into()
+}
+
+/// The address that its host knows it by, if a gateway has changed it.
+fn untranslated(address: IpAddr) -> IpAddr {
+    in_network(address, 10)
+}
+
+fn in_network(address: IpAddr, network: u8) -> IpAddr {
+    let IpAddr::V4(address) = address else { panic!("{address} is not simulated") };
+    let [_, b, c, d] = address.octets();
+    Ipv4Addr::new(network, b, c, d).into()
 }
 
 /// Every order of magnitude between the two is as likely as any other.

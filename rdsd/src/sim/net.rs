@@ -7,6 +7,7 @@
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 use std::io::Read;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -16,7 +17,7 @@ use rds_proto::DropReason::{
 use rds_proto::transport::{Event, Greeting, LinkId};
 use rds_proto::{ConnKey, Failure, Time, TransportKind};
 
-use super::{Host, MAX_HOSTS, MILLISECOND, SECOND, host_of, span};
+use super::{Host, MAX_HOSTS, MILLISECOND, SECOND, host_of, in_network, span, untranslated};
 
 /// Something that is due at a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -88,6 +89,28 @@ pub struct Wiring {
     pub retry_limit: Duration,
 }
 
+/// What stands between a host and all others: NAT, a firewall, or both.
+#[derive(Clone, Copy, Debug)]
+pub struct Gateway {
+    /// The first byte of the host's addresses, as others see them. Its own is 10.
+    pub network: u8,
+    pub inbound: Inbound,
+}
+
+/// What becomes of a request for a link to the host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Inbound {
+    Dropped,
+    Refused,
+    Forwarded,
+}
+
+impl Gateway {
+    pub fn translate(self, address: IpAddr) -> IpAddr {
+        in_network(address, self.network)
+    }
+}
+
 pub struct Net {
     pub now: Time,
     pub rng: Rng,
@@ -95,6 +118,7 @@ pub struct Net {
     /// How many faults stop packets from one host to another.
     pub cuts: [[u32; MAX_HOSTS]; MAX_HOSTS],
     pub listening: [bool; MAX_HOSTS],
+    pub gateways: [Option<Gateway>; MAX_HOSTS],
     /// The hosts that run Linux's RDS, which shows when a queue pair is set up.
     pub is_linux: [bool; MAX_HOSTS],
     pub events: [VecDeque<(LinkId, Event)>; MAX_HOSTS],
@@ -110,6 +134,7 @@ impl Net {
             wiring,
             cuts: Default::default(),
             listening: Default::default(),
+            gateways: Default::default(),
             is_linux: Default::default(),
             events: Default::default(),
             agenda: BinaryHeap::new(),
@@ -130,7 +155,10 @@ impl Net {
 
     pub fn connect(&mut self, key: ConnKey) -> LinkId {
         // TCP's handshake does not name a lane.
-        let theirs = ConnKey { tos: if self.is_tcp() { 0 } else { key.tos }, ..key.reversed() };
+        let tos = if self.is_tcp() { 0 } else { key.tos };
+        let seen =
+            self.gateways[host_of(key.local)].map_or(key.local, |it| it.translate(key.local));
+        let theirs = ConnKey { local: untranslated(key.remote), remote: seen, tos };
         for (key, phase) in [(key, Phase::Dialling), (theirs, Phase::Unborn)] {
             self.ends.push(End {
                 host: host_of(key.local),
@@ -289,9 +317,16 @@ impl Net {
     /// sender hears nothing either, and tries again.
     fn ignores(&self, end: usize, packet: &Packet) -> bool {
         let End { host, phase, sealed, ref failure, .. } = self.ends[end];
+        if matches!(packet, Packet::Request) && self.inbound(host) == Inbound::Dropped {
+            return true;
+        }
         let dead = phase == Phase::Gone || failure.is_some();
         let unheard = !self.is_tcp() || self.cuts[host][self.ends[end ^ 1].host] > 0;
         if dead { unheard && matches!(packet, Packet::Data(_)) } else { sealed && self.is_tcp() }
+    }
+
+    fn inbound(&self, host: Host) -> Inbound {
+        self.gateways[host].map_or(Inbound::Forwarded, |gateway| gateway.inbound)
     }
 
     /// An end's first packet is lost. Returns when it is sent again, if ever.
@@ -322,7 +357,8 @@ impl Net {
 
     fn arrive(&mut self, end: usize, packet: Packet) {
         let End { host, key, phase, ref failure, .. } = self.ends[end];
-        let (tcp, listening) = (self.is_tcp(), self.listening[host]);
+        let listening = self.listening[host] && self.inbound(host) == Inbound::Forwarded;
+        let tcp = self.is_tcp();
         let alive = failure.is_none();
         match (packet, phase) {
             (Packet::Reset, _) => {
