@@ -26,7 +26,8 @@ pub struct Cli {
     #[arg(long, value_name = "PATH", value_hint = ValueHint::FilePath)]
     pub socket: Option<PathBuf>,
 
-    /// Serve this local address; may be repeated [default: loopback only]
+    /// Serve this local address, this interface's, or every one (0.0.0.0 for IPv4, :: for both
+    /// families); may be repeated [default: loopback only]
     #[arg(long, value_name = "ADDR")]
     pub listen: Vec<String>,
 
@@ -62,7 +63,13 @@ impl Cli {
             config.socket.path = Some(path.clone());
         }
         if !self.listen.is_empty() {
-            config.set("listen", &self.listen.join(","))?;
+            let all = self.listen.join(",");
+            let (interfaces, addresses): (Vec<_>, Vec<_>) = match all.contains(['[', '{']) {
+                true => (Vec::new(), vec![&*all]),
+                false => all.split([',', ' ']).partition(|word| config::is_interface_name(word)),
+            };
+            config.set("listen", &addresses.join(","))?;
+            config.set("interfaces.listen", &interfaces.join(","))?;
         }
         if let Some(transport) = &self.transport {
             config.set("transport", transport)?;

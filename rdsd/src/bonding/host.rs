@@ -1,5 +1,6 @@
 //! The host's interfaces, addresses and RDMA ports.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -16,6 +17,7 @@ use netlink_packet_route::link::{
 use nix::libc;
 
 use super::netlink::{Attributes, Netlink};
+use crate::config::HostAddresses;
 
 /// From `rdma/rdma_netlink.h`, which the netlink crates do not cover.
 mod nldev {
@@ -113,6 +115,24 @@ impl Snapshot {
 
     pub fn name(&self, index: u32) -> Option<&str> {
         self.links.iter().find(|link| link.index == index).map(|link| link.name.as_str())
+    }
+
+    /// A link-local IPv6 address is left out, as it means nothing without its interface.
+    pub fn host_addresses(&self) -> HostAddresses {
+        let is_servable = |address: &IpAddr| match address {
+            IpAddr::V6(v6) if v6.is_unicast_link_local() => false,
+            _ => !address.is_multicast(),
+        };
+        let mut by_index = BTreeMap::<_, Vec<_>>::new();
+        for copy in self.addresses.iter().filter(|copy| copy.usable) {
+            by_index
+                .entry(copy.index)
+                .or_default()
+                .extend(Some(copy.network.addr()).filter(is_servable));
+        }
+        let entry =
+            |link: &Link| (link.name.clone(), by_index.remove(&link.index).unwrap_or_default());
+        self.links.iter().map(entry).collect()
     }
 
     pub fn rdma_port(&self, link: &Link) -> Option<&RdmaPort> {

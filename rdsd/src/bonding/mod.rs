@@ -19,9 +19,9 @@ use std::time::Duration;
 
 use rds_ipc::control::GroupReport;
 use rds_proto::Failure;
-use tokio::sync::{mpsc as notices, oneshot};
+use tokio::sync::{mpsc as notices, oneshot, watch};
 
-use crate::config::{self, Config};
+use crate::config::{self, Config, HostAddresses};
 
 /// What the engine is told. It concerns any address of the host, served or not.
 #[derive(Debug)]
@@ -93,10 +93,21 @@ impl Settings {
     }
 }
 
+/// Reads the host's addresses on the caller's thread.
+pub(crate) fn read_addresses() -> io::Result<HostAddresses> {
+    /// A list that changes while it is read has to be read again.
+    const TRIES: usize = 20;
+    let mut host = host::Host::open()?;
+    let mut tries = std::iter::repeat_with(|| host.snapshot(false)).take(TRIES);
+    let whole = tries.find(|it| !matches!(it, Err(e) if e.kind() == io::ErrorKind::Interrupted));
+    Ok(whole.ok_or(io::ErrorKind::Interrupted)??.host_addresses())
+}
+
 /// The running thread. Dropping this ends it, and leaves every address where it is.
 pub struct Bonding {
     settings: mpsc::Sender<Settings>,
     wake: UnixStream,
+    addresses: watch::Receiver<Option<HostAddresses>>,
 }
 
 impl Bonding {
@@ -108,10 +119,16 @@ impl Bonding {
         wake.set_nonblocking(true)?;
         let mut watcher = watcher::Watcher::new(Outbox(outbox))?;
         watcher.configure(Settings::of(config));
+        let addresses = watcher.addresses.subscribe();
         thread::Builder::new()
             .name("addresses".into())
             .spawn(move || watcher.run(&changes, woken))?;
-        Ok((Self { settings, wake }, notices))
+        Ok((Self { settings, wake, addresses }, notices))
+    }
+
+    /// The host's addresses, once they have been read. They change before the notices of it come.
+    pub(crate) fn addresses(&self) -> watch::Receiver<Option<HostAddresses>> {
+        self.addresses.clone()
     }
 
     /// Applies a changed configuration.

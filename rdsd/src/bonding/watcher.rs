@@ -11,11 +11,13 @@ use std::time::Instant;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use rds_ipc::control::GroupReport;
 use rustix::thread::{CapabilitySet, capabilities};
+use tokio::sync::watch;
 use tracing::{error, warn};
 
 use super::group::Group;
 use super::host::{Host, Snapshot};
 use super::{Notice, Outbox, Settings};
+use crate::config::HostAddresses;
 
 /// How often groups are polled. RDMA ports send no notifications, and Linux may delay that of a
 /// lost carrier by a second.
@@ -41,6 +43,8 @@ fn locations(snapshot: &Snapshot) -> Locations {
 pub(super) struct Watcher {
     host: Host,
     outbox: Outbox,
+    /// `None` until they have been read.
+    pub addresses: watch::Sender<Option<HostAddresses>>,
     groups: Vec<Group>,
     problem: Option<&'static str>,
     /// Interfaces that were down at some time since the last snapshot.
@@ -54,10 +58,11 @@ impl Watcher {
         let mut host = Host::open()?;
         // This fails if the list changes while it is read. The first step then reports every
         // address as new, which does no harm.
-        let locations =
-            host.snapshot(false).map(|snapshot| locations(&snapshot)).unwrap_or_default();
+        let snapshot = host.snapshot(false).ok();
+        let locations = snapshot.as_ref().map(locations).unwrap_or_default();
+        let addresses = watch::Sender::new(snapshot.as_ref().map(Snapshot::host_addresses));
         let (groups, problem, outages, reported) = Default::default();
-        Ok(Self { host, outbox, groups, problem, outages, locations, reported })
+        Ok(Self { host, outbox, addresses, groups, problem, outages, locations, reported })
     }
 
     /// Runs until the other end of `wake` is closed. A byte on it means new settings.
@@ -122,6 +127,10 @@ impl Watcher {
             // What rdsd moved itself is not a loss.
             self.locations.retain(|address, _| !touched.contains(address));
             snapshot = self.host.snapshot(with_rdma)?;
+        }
+        let addresses = Some(snapshot.host_addresses());
+        if *self.addresses.borrow() != addresses {
+            self.addresses.send_replace(addresses);
         }
         self.notice_changes(locations(&snapshot), &touched);
         if self.problem.is_none() {

@@ -32,6 +32,12 @@ impl Config {
     }
 
     fn check_listeners(&self) -> Result<(), Error> {
+        if let Some((any, kind)) =
+            self.listeners().find(|it| it.0.is_unspecified() && it.1.is_rdma())
+        {
+            let problem = format!("{any} is served only over tcp; name the interfaces for {kind}");
+            return Err(Error::refused(self, "listen", problem));
+        }
         let mut seen = HashSet::new();
         match self.listen.iter().find(|entry| !seen.insert(entry.address)) {
             Some(Listen { address, .. }) => {

@@ -79,7 +79,7 @@ fn port() -> Kind<Port> {
     })
 }
 
-fn interface(value: &Value) -> Result<String, Problem> {
+pub(super) fn interface(value: &Value) -> Result<String, Problem> {
     let name: String = text("an interface's name").read_part(value)?;
     if !(1..=15).contains(&name.len()) || name.contains(['/', ':', ' ']) {
         return invalid("an interface's name has 1 to 15 bytes, and no slash, colon or space");

@@ -8,6 +8,7 @@ use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use rds_proto::TransportKind;
 
 use super::groups::{Group, group};
+use super::interfaces::{Interface, interface};
 use super::kinds::{Kind, choice, count, mode, power_of_two, size, text, time};
 use super::log::{Format, Level};
 use super::network::{Listen, endpoint, listener, network, transport};
@@ -28,7 +29,8 @@ fn every_network() -> Vec<IpNet> {
 
 keys! {
     {
-        /// The local addresses to serve. With none, rdsd serves loopback and nothing else.
+        /// The local addresses to serve. `0.0.0.0` stands for every IPv4 address of the host, and
+        /// `::` for every address. With none and no interface, rdsd serves loopback alone.
         /// Example: `["10.0.0.1", { address = "10.1.0.1", transport = "ib" }]`.
         listen: Vec<Listen> = Vec::new(), Live, listener().list();
         /// The transport of every address that names none. `ib` also covers RoCE.
@@ -133,6 +135,11 @@ keys! {
         format: Format = Format::Auto, Live, choice();
     }
     [
+        interfaces: Interfaces {
+            /// Interfaces whose addresses are served besides, as they come and go.
+            /// Example: `["eth0", { name = "ib0", transport = "ib" }]`.
+            listen: Vec<Interface> = Vec::new(), Live, interface().list();
+        }
         tls: Tls {
             /// This host's certificate, then any intermediate CAs, as PEM. Setting it turns TLS on.
             /// It must name each address that rdsd serves over TCP. In a file, these four paths may

@@ -7,6 +7,7 @@ mod check;
 mod extended;
 mod file;
 mod groups;
+mod interfaces;
 mod keys;
 mod kinds;
 pub(crate) mod log;
@@ -14,6 +15,7 @@ mod lookup;
 mod network;
 mod port_rules;
 pub mod reference;
+mod served;
 mod table;
 mod tls;
 
@@ -23,11 +25,14 @@ use std::path::PathBuf;
 
 pub use extended::ExtendedConfig;
 pub use groups::{Group, Port};
+pub use interfaces::Interface;
+pub(crate) use interfaces::{HostAddresses, is_interface_name};
 pub use keys::*;
 pub use network::Listen;
 pub use port_rules::PortRules;
 use rds_proto::TransportKind;
 use rds_text::escape;
+pub(crate) use served::{Origin, Served};
 use strum::Display;
 use toml::Value;
 
@@ -121,7 +126,7 @@ impl Config {
         ExtendedConfig::from(self.clone()).differences(&other.clone().into())
     }
 
-    /// Each configured address with its transport.
+    /// Each configured address with its transport, a wildcard too.
     pub fn listeners(&self) -> impl Iterator<Item = (IpAddr, TransportKind)> + '_ {
         self.listen.iter().map(|entry| (entry.address, entry.transport.unwrap_or(self.transport)))
     }

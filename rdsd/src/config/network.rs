@@ -11,7 +11,7 @@ use super::kinds::{Kind, Problem, invalid, normalise};
 /// A local address to serve.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Listen {
-    /// A unicast address. An IPv4-mapped one has been turned into IPv4.
+    /// A unicast address, or an unspecified one as a wildcard. An IPv4-mapped one has been turned into IPv4.
     pub address: IpAddr,
     /// `None` stands for [`Config::transport`](super::Config::transport).
     pub transport: Option<TransportKind>,
@@ -28,9 +28,7 @@ pub(super) fn transport() -> Kind<TransportKind> {
 /// Checks that `address` names one host, and turns an IPv4-mapped address into IPv4.
 pub(super) fn unicast(address: IpAddr) -> Result<IpAddr, Problem> {
     let address = address.to_canonical();
-    if address.is_unspecified() {
-        invalid("RDS has no wildcard address; name each local address to serve")
-    } else if address.is_multicast() || address == Ipv4Addr::BROADCAST {
+    if address.is_unspecified() || address.is_multicast() || address == Ipv4Addr::BROADCAST {
         invalid("must be a unicast address")
     } else {
         Ok(address)
@@ -39,9 +37,13 @@ pub(super) fn unicast(address: IpAddr) -> Result<IpAddr, Problem> {
 
 /// An entry of `listen`.
 pub(super) fn listener() -> Kind<Listen> {
-    let host = Kind::parsed("an IP address", |text| match text.parse() {
+    let host = Kind::parsed("an IP address", |text| match text.parse::<IpAddr>() {
+        Ok(address) if address.to_canonical().is_unspecified() => Ok(address.to_canonical()),
         Ok(address) => unicast(address),
-        Err(_) => invalid("expected an IP address, with no host name, port, prefix or zone"),
+        Err(_) => invalid(
+            "expected an IP address, with no host name, port, prefix or zone; an interface goes \
+             in interfaces.listen",
+        ),
     });
     let read = move |value: &Value| {
         let Value::Table(table) = value else {

@@ -61,7 +61,8 @@ impl ExtendedConfig {
 
     /// The addresses that a certificate should name.
     pub(crate) fn tcp_addresses(&self) -> Vec<IpAddr> {
-        self.listeners().filter(|&(_, kind)| kind == TransportKind::Tcp).map(|(ip, _)| ip).collect()
+        let over_tcp = self.listeners().filter(|&(_, kind)| kind == TransportKind::Tcp);
+        over_tcp.map(|(ip, _)| ip).filter(|ip| !ip.is_unspecified()).collect()
     }
 
     /// What an operator should know of the files that were loaded as `credentials`.

@@ -16,7 +16,7 @@ use super::{
     Credentials, Engine, Fingerprint, Opened, SocketNumber, actions, addresses, choice, closing,
     discard, drops, inbound, opening, outbound, reconfigure, report, routes, sending, teardown,
 };
-use crate::config::{Config, Error, ExtendedConfig};
+use crate::config::{Config, Error, ExtendedConfig, HostAddresses};
 use crate::datapath::commit;
 use crate::datapath::release::Why;
 use crate::logging::audit::Record;
@@ -286,6 +286,11 @@ impl Engine {
 
     pub(crate) fn set_bonding_groups(&mut self, groups: Vec<GroupReport>) {
         self.groups = groups;
+    }
+
+    /// Takes the host's addresses as they now are, ahead of the changes that led there.
+    pub(crate) fn set_host_addresses(&mut self, host: HostAddresses) {
+        addresses::served::update(&mut self.tables, &mut self.txn, &mut self.cx, host);
     }
 
     /// Follows a local address as bonding, or something else, moves it.

@@ -1,7 +1,7 @@
 //! Adding connections to their table and removing them, with what that means for the others.
 
 use rds_ipc::shm::{MAX_DESTINATIONS, Routes};
-use rds_proto::connection::{Connection, Durable, Peer, Settings};
+use rds_proto::connection::{Connection, Durable, Peer, PeerFeatures, Settings};
 use rds_proto::{DropReason, Failure, PathKey, TransportKind};
 
 use crate::config::Config;
@@ -32,19 +32,61 @@ pub(super) fn insert(
     durable: Durable,
     log: Log,
 ) -> ConnId {
-    let (settings, seed) = (settings(&cx.config), cx.random.u64(..));
-    let mut protocol = Connection::new(key.conn, kind, settings, durable, seed).on_path(key.path);
-    let base = tables.peers.find(key.base()).filter(|_| protocol.is_branch());
-    let features = base.map_or(log.features(), |base| tables.peers[base].protocol().features());
-    protocol.set_features(features, cx.now);
-    protocol.set_wanted_paths(cx.config.added.tcp.paths, cx.now);
-    protocol.set_offers_tls(tables.links.policy().credentials.is_some());
-    if cx.stopping {
-        protocol.shut_down(stopping(), cx.now);
-    }
+    let protocol = state_machine(tables, cx, (key, kind), durable, log.features());
     let id = tables.peers.insert(protocol, log);
     publish_settings(tables, &cx.config);
     id
+}
+
+fn state_machine(
+    tables: &Tables,
+    cx: &mut Context,
+    (key, kind): (PathKey, TransportKind),
+    durable: Durable,
+    stored: PeerFeatures,
+) -> Connection {
+    let (settings, seed) = (settings(&cx.config), cx.random.u64(..));
+    let mut protocol = Connection::new(key.conn, kind, settings, durable, seed).on_path(key.path);
+    let base = tables.peers.find(key.base()).filter(|_| protocol.is_branch());
+    let features = base.map_or(stored, |base| tables.peers[base].protocol().features());
+    protocol.set_features(features, cx.now);
+    protocol.set_wanted_paths(cx.config.added.tcp.paths, cx.now);
+    protocol.set_offers_tls(tables.links.policy().credentials.is_some());
+    let local = key.conn.local;
+    if cx.stopping {
+        protocol.shut_down(stopping(), cx.now);
+    } else if kind != TransportKind::Loop && tables.links.listeners.served().is_absent(local) {
+        let detail = format_args!("no interface that rdsd serves has {local}");
+        protocol.suspend(DropReason::LocalAddrLost.with(detail), cx.now);
+    }
+    protocol
+}
+
+/// Gives a connection a new state machine, as a restart would. It keeps its messages.
+pub(super) fn change_transport(
+    tables: &mut Tables,
+    txn: &mut Txn,
+    cx: &mut Context,
+    id: ConnId,
+    kind: TransportKind,
+) {
+    commit(tables, txn, cx);
+    grants::void(&mut tables.sockets, &mut tables.peers, id, cx.now);
+    let (key, old) = (tables.peers[id].path_key(), tables.peers[id].protocol());
+    let (mut durable, features) = (*old.durable(), old.features());
+    if kind == TransportKind::Loop && durable.peer != Peer::Unknown {
+        // The peer's address has come to this host, and its old count means nothing here.
+        (durable.peer, durable.next_rx) = (Peer::Unknown, 0);
+    }
+    let mut protocol = state_machine(tables, cx, (key, kind), durable, features);
+    tables.peers[id].backlogs().ports().for_each(|port| protocol.recall_no_room(port));
+    protocol.want(cx.now);
+    *tables.peers.edit(id, txn).protocol = protocol;
+    tables.peers[id].start_link();
+    tables.peers[id].review_backlogs();
+    tables.peers.pending.add(id);
+    tables.sockets.forget_routes(key.conn);
+    commit(tables, txn, cx);
 }
 
 /// What becomes of the sequence numbers of a connection that is removed.

@@ -55,10 +55,14 @@ pub(super) fn bind(
         return Err(RefusalCode::Invalid.because(why));
     }
     if !address::is_unicast(ip) {
-        let why = format!("RDS binds to one local address, and {ip} is none");
+        let why = format!(
+            "RDS binds to one local address, and {ip} is none; rdsd serves {}",
+            listeners.describe()
+        );
         return Err(RefusalCode::Invalid.because(why));
     }
-    let serving = listeners.serving(ip).ok_or_else(|| listeners.not_served(ip))?;
+    let serving = listeners.serving(ip).filter(|_| !listeners.served().is_absent(ip));
+    let serving = serving.ok_or_else(|| listeners.not_served(ip))?;
     if let Some(asked) = transport.filter(|&asked| !serving.satisfies(asked)) {
         let why = format!("rdsd serves {ip} over {serving}, not {asked}");
         return Err(RefusalCode::AddressNotServed.because(why));

@@ -3,13 +3,11 @@
 //! [`apply`] checks, allocates, checks again and swaps, all within one call on the engine's thread.
 //! Only the last step changes what a client or a peer can use, and it cannot fail.
 
-use std::net::IpAddr;
-
 use rds_proto::{ConnKey, DropReason, TransportKind};
 use rds_transport_tls::FileKind;
 
-use super::{actions, connections, outbound, reserved, teardown, tls};
-use crate::config::{Config, Error, ExtendedConfig};
+use super::{actions, addresses, connections, outbound, reserved, teardown, tls};
+use crate::config::{Config, Error, ExtendedConfig, HostAddresses, Origin, Served};
 use crate::datapath::{Context, Tables};
 use crate::peers::Peers;
 use crate::sockets::Sockets;
@@ -25,18 +23,20 @@ pub(super) fn apply(
     new: ExtendedConfig,
     reread: bool,
 ) -> Result<Vec<FileKind>, Error> {
-    check(tables, txn, cx, &new)?;
+    let was_served = tables.links.listeners.served().clone();
+    let served = tables.links.to_serve(&new, was_served.with_origin(Origin::Gone));
+    check(tables, txn, cx, &new, &served)?;
     let credentials = tls::prepare(&tables.links, cx, &new, reread)?;
-    let prepared = tables.links.prepare(&cx.config, &new)?;
+    let prepared = tables.links.prepare(&cx.config, &new, &served)?;
     // Allocating can take a while, and clients go on filling their rings meanwhile.
-    if let Err(error) = check(tables, txn, cx, &new) {
+    if let Err(error) = check(tables, txn, cx, &new, &served) {
         tables.links.abandon(prepared);
         return Err(error);
     }
-    for id in stranded(&tables.peers, &cx.config, &new) {
+    for id in stranded(&tables.peers, &was_served, &served) {
         teardown::destroy(tables, txn, cx, id, &DropReason::ConnDestroy.with("listen changed"));
     }
-    tables.links.adopt(&new, prepared);
+    tables.links.adopt(&new, served, prepared);
     tables.sockets.set_limits(&new.limits);
     let old = std::mem::replace(&mut cx.config, new);
     connections::publish_settings(tables, &cx.config);
@@ -46,6 +46,7 @@ pub(super) fn apply(
     }
     let changed = tls::adopt(tables, txn, cx, credentials);
     reset_outdated(tables, txn, cx, &old);
+    addresses::served::follow(tables, txn, cx, &was_served, &HostAddresses::new());
     let paths = cx.config.added.tcp.paths;
     for id in tables.peers.select(|_| paths != old.added.tcp.paths) {
         actions::tell(tables, txn, cx, id, |protocol, now| protocol.set_wanted_paths(paths, now));
@@ -59,16 +60,22 @@ pub(super) fn apply(
     Ok(changed)
 }
 
-fn check(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, new: &Config) -> Result<(), Error> {
+fn check(
+    tables: &mut Tables,
+    txn: &mut Txn,
+    cx: &mut Context,
+    new: &Config,
+    served: &Served,
+) -> Result<(), Error> {
     if cx.stopping {
         return Err(Error::new("rdsd is stopping"));
     }
-    if new.listen != cx.config.listen || new.limits != cx.config.limits {
+    if served != tables.links.listeners.served() || new.limits != cx.config.limits {
         outbound::catch_up(tables, txn, cx);
     }
-    let Tables { sockets, peers, .. } = tables;
+    let Tables { sockets, peers, links } = tables;
     check_limits(sockets, peers, &cx.config, new)?;
-    check_addresses(sockets, peers, &cx.config, new)
+    check_addresses(sockets, peers, links.listeners.served(), served)
         .map_err(|problem| Error::refused(new, "listen", problem))
 }
 
@@ -93,13 +100,13 @@ fn check_limits(sockets: &Sockets, peers: &Peers, old: &Config, new: &Config) ->
 fn check_addresses(
     sockets: &Sockets,
     peers: &Peers,
-    old: &Config,
-    new: &Config,
+    old: &Served,
+    new: &Served,
 ) -> Result<(), String> {
-    if new.listen == old.listen {
+    if new == old {
         return Ok(());
     }
-    let is_lost = |address| match (serving(old, address), serving(new, address)) {
+    let is_lost = |address| match (old.transport(address), new.transport(address)) {
         (None, _) => false,
         (Some(_), None) => true,
         (Some(old), Some(new)) => old != new && ![old, new].contains(&TransportKind::Loop),
@@ -115,31 +122,15 @@ fn check_addresses(
 }
 
 /// The connections that `new` leaves without their transport.
-fn stranded(peers: &Peers, old: &Config, new: &Config) -> Vec<ConnId> {
-    if new.listen == old.listen {
+fn stranded(peers: &Peers, old: &Served, new: &Served) -> Vec<ConnId> {
+    if new == old {
         return Vec::new();
     }
     peers.select(|conn| {
-        let next = carrier(new, conn.key());
-        next != Some(conn.protocol().transport()) && next != carrier(old, conn.key())
+        let ConnKey { local, remote, .. } = conn.key();
+        let next = new.carrier(local, remote);
+        next != Some(conn.protocol().transport()) && next != old.carrier(local, remote)
     })
-}
-
-/// The transport that a configuration serves an address over.
-fn serving(config: &Config, address: IpAddr) -> Option<TransportKind> {
-    if config.listen.is_empty() {
-        return address.is_loopback().then_some(TransportKind::Loop);
-    }
-    config.listeners().find(|&(served, _)| served == address).map(|(_, kind)| kind)
-}
-
-/// What would carry a connection, if `peers.allow` lets it be.
-fn carrier(config: &Config, key: ConnKey) -> Option<TransportKind> {
-    match (serving(config, key.local)?, serving(config, key.remote)) {
-        (_, Some(_)) => Some(TransportKind::Loop),
-        (TransportKind::Loop, None) => None,
-        (kind, None) => Some(kind),
-    }
 }
 
 /// A barred peer's connection keeps its messages and sequences, so that nothing is lost if the peer

@@ -8,7 +8,7 @@ use rds_proto::connection::{Durable, Peer};
 use rds_proto::{DropReason, PathKey, TransportKind};
 use rustc_hash::FxHashMap;
 
-use super::{closing, connections, discard};
+use super::{addresses, closing, connections, discard};
 use crate::datapath::release::Why;
 use crate::datapath::{Context, Tables, backlog, backpressure, commit, commit_if_full};
 use crate::sockets::{self, Charge, CongestionMaps, Fault, Socket};
@@ -119,6 +119,7 @@ pub(super) fn take_over(
         }
     }
     resume_services(tables, txn, cx, &found);
+    addresses::served::recall(tables, txn, cx);
     for id in tables.peers.select(|_| true) {
         resume_connection(tables, txn, cx, id, rebooted);
     }

@@ -127,7 +127,8 @@ pub(super) fn make(
 
 fn daemon_details(sockets: &Sockets, links: &Links, cx: &Context) -> DaemonDetails {
     let mut details = DaemonDetails::default();
-    details.problem = cx.folder.problem().or_else(|| sockets.problem());
+    details.problem =
+        cx.folder.problem().or_else(|| sockets.problem()).or_else(|| links.listeners.problem());
     details.tls = links.policy().credentials.as_ref().map(|credentials| {
         let mut tls = DaemonTls::default();
         tls.certificate = certificate_report(credentials.certificate());

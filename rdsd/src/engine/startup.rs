@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use anyhow::bail;
 
-use crate::config::Config;
+use super::addresses::served::warn_of_certificate;
+use crate::config::{ExtendedConfig, Origin};
 use crate::datapath::Context;
 use crate::links::Links;
 use crate::sockets::Sockets;
@@ -14,7 +15,8 @@ const PORT_TIMEOUT: Duration = Duration::from_millis(300);
 
 pub(super) fn listen(links: &mut Links, cx: &Context) -> anyhow::Result<()> {
     let deadline = cx.clock.now() + PORT_TIMEOUT;
-    for (address, kind) in cx.config.listeners() {
+    let served = links.to_serve(&cx.config, []);
+    for (&address, &(kind, _)) in &served.addresses {
         while let Err(error) = links.listen(address, kind, &cx.config) {
             if cx.clock.now() > deadline {
                 bail!("cannot serve {address} over {kind}: {error}");
@@ -22,6 +24,10 @@ pub(super) fn listen(links: &mut Links, cx: &Context) -> anyhow::Result<()> {
             cx.clock.sleep(Duration::from_millis(20));
         }
     }
+    for address in served.with_origin(Origin::Found) {
+        warn_of_certificate(links.policy(), &served, cx, address);
+    }
+    links.listeners.set_served(served);
     Ok(())
 }
 
@@ -29,7 +35,7 @@ pub(super) fn listen(links: &mut Links, cx: &Context) -> anyhow::Result<()> {
 pub(super) fn require_a_listener(
     sockets: &Sockets,
     links: &Links,
-    config: &Config,
+    config: &ExtendedConfig,
 ) -> anyhow::Result<()> {
     let waiting = links.listeners.iter().filter_map(|(ip, listener)| {
         let why = listener.waiting.as_ref()?;
@@ -37,8 +43,14 @@ pub(super) fn require_a_listener(
     });
     let (addresses, problems): (Vec<_>, Vec<_>) = waiting.unzip();
     let expected = sockets.len() > 0 || !config.bonding.groups.is_empty();
-    if !problems.is_empty() && problems.len() == links.listeners.iter().count() && !expected {
-        bail!("{}", problems.join("; "));
+    let unknown: Vec<_> = links.unknown_interfaces(config).map(|(_, why)| why).collect();
+    // An interface that is there may get its address at any moment.
+    let is_hopeful = config.listen.iter().any(|entry| entry.address.is_unspecified())
+        || unknown.len() < config.interfaces().count();
+    let serves_nothing = problems.len() == links.listeners.iter().count() && !is_hopeful;
+    let all = [&problems[..], &unknown].concat();
+    if !all.is_empty() && serves_nothing && !expected {
+        bail!("{}", all.join("; "));
     }
     // Bonding is about to put its addresses in place, and complains if it cannot.
     for (_, problem) in addresses.into_iter().zip(problems).filter(|(ip, _)| !config.is_bonded(*ip))

@@ -6,7 +6,7 @@ use rds_proto::Time;
 
 use super::idle::IdleConnections;
 use super::tls::ExpiryWarning;
-use super::{closing, services};
+use super::{addresses, closing, services};
 use crate::datapath::heuristics::placement;
 use crate::datapath::{Context, Tables, backpressure, commit};
 use crate::logging;
@@ -48,6 +48,7 @@ impl Sweep {
             self.sweep_sockets(tables, txn, cx);
             services::sweep(tables, txn, cx);
             self.idle.review(tables, txn, cx);
+            addresses::served::sweep(tables, txn, cx);
             tables.links.trim();
             cx.heuristics.sorter.trim();
             self.check_space(cx);

@@ -57,7 +57,7 @@ pub(super) fn forget(
 }
 
 /// Returns whether the connection still exists.
-fn close_links(
+pub(super) fn close_links(
     tables: &mut Tables,
     txn: &mut Txn,
     cx: &mut Context,

@@ -11,10 +11,13 @@ use rds_proto::{ConnKey, Failure, Time, TransportKind};
 
 use super::failed_peers::FailedPeers;
 use crate::clock::OneShot;
-use crate::config;
+use crate::config::{self, Origin, Served};
 
 /// An RDMA device learns of a new address a moment after its interface does.
 const RETRY_DELAY: Duration = Duration::from_millis(50);
+
+/// Why an address that has gone is not listened on.
+pub(super) const GONE: &str = "no interface that rdsd serves has it now";
 
 #[derive(Debug)]
 pub(crate) struct Listener {
@@ -35,13 +38,27 @@ impl Listener {
 #[derive(Debug, Default)]
 pub(crate) struct Listeners {
     pub(super) by_address: BTreeMap<IpAddr, Listener>,
+    /// It has the same addresses.
+    served: Served,
+    /// The configured interfaces that have nothing to serve, in words.
+    pub(super) idle_interfaces: Vec<String>,
     /// When to try those that wait, ahead of the next sweep.
     pub(crate) retry: OneShot,
 }
 
 impl Listeners {
-    pub(crate) fn is_empty(&self) -> bool {
-        self.by_address.is_empty()
+    pub(crate) fn served(&self) -> &Served {
+        &self.served
+    }
+
+    /// Call it once each of the addresses has its listener, and no other has.
+    pub(crate) fn set_served(&mut self, served: Served) {
+        self.served = served;
+    }
+
+    /// What an operator should see to.
+    pub(crate) fn problem(&self) -> Option<String> {
+        Some(self.idle_interfaces.join("; ")).filter(|text| !text.is_empty())
     }
 
     pub(crate) fn get(&self, address: IpAddr) -> Option<&Listener> {
@@ -54,13 +71,13 @@ impl Listeners {
 
     /// The transport of a local address, if it is served. With no listeners, loopback is.
     pub(crate) fn serving(&self, address: IpAddr) -> Option<TransportKind> {
-        if self.is_empty() {
-            return address.is_loopback().then_some(TransportKind::Loop);
-        }
-        self.get(address).map(|listener| listener.kind)
+        self.served.transport(address)
     }
 
     pub(crate) fn not_served(&self, address: IpAddr) -> Refusal {
+        if self.served.origin(address) == Some(Origin::Gone) {
+            return RefusalCode::AddressNotServed.because(format_args!("{address}: {GONE}"));
+        }
         RefusalCode::AddressNotServed
             .because(format_args!("rdsd does not serve {address}; it serves {}", self.describe()))
     }
@@ -71,6 +88,7 @@ impl Listeners {
         let mut names: Vec<_> =
             self.iter().take(SHOWN).map(|(ip, l)| format!("{ip} ({})", l.kind)).collect();
         match self.by_address.len() {
+            0 if self.served.follows_host => names.push("no address yet".into()),
             0 => names.push("loopback only".into()),
             1..=SHOWN => {}
             all => names.push(format!("and {} more", all - SHOWN)),

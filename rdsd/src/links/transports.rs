@@ -4,7 +4,7 @@ use rds_proto::TransportKind;
 use rds_proto::transport::{ListenError, Transport};
 use rds_transport_tls::{Policy, TlsTransport};
 
-use crate::config::{Config, Error};
+use crate::config::{Config, Error, HostAddresses};
 
 /// A transport, with the settings that can change while it runs.
 pub(crate) trait Backend {
@@ -37,13 +37,20 @@ pub(crate) struct Transports {
     made: Vec<(TransportKind, Box<dyn Backend>)>,
     factory: Box<Factory>,
     policy: Policy,
+    /// What they can listen on, as last read by whoever runs the engine.
+    pub(crate) host_addresses: Option<HostAddresses>,
 }
 
 impl Transports {
     pub(crate) fn new(
         factory: impl FnMut(TransportKind, &Config) -> Result<Box<dyn Backend>, ListenError> + 'static,
     ) -> Self {
-        Self { made: Vec::new(), factory: Box::new(factory), policy: Policy::default() }
+        Self {
+            made: Vec::new(),
+            factory: Box::new(factory),
+            policy: Policy::default(),
+            host_addresses: None,
+        }
     }
 
     /// Adds a transport that exists already.

@@ -1,7 +1,10 @@
 //! Passing what the thread that watches addresses finds on to the engine.
 
+use tokio::sync::watch;
+
 use super::limits::THREAD_ADVICE;
 use crate::bonding::{Bonding, Notice};
+use crate::config::HostAddresses;
 use crate::engine::{AddressChange, Engine, Handle};
 
 impl Handle {
@@ -20,13 +23,26 @@ impl Handle {
                 );
             }
         };
+        let (handle, mut addresses) = (self.clone(), bonding.addresses());
         self.with(|engine| engine.on_reconfigure(move |config| bonding.configure(config)));
-        let handle = self.clone();
+        self.take_addresses(&mut addresses);
         tokio::task::spawn_local(async move {
-            while let Some(notice) = notices.recv().await {
-                handle.with(|engine| pass_on(engine, notice));
+            loop {
+                tokio::select! {
+                    biased;
+                    Ok(()) = addresses.changed() => handle.take_addresses(&mut addresses),
+                    Some(notice) = notices.recv() => handle.with(|engine| pass_on(engine, notice)),
+                    else => break,
+                }
             }
         });
+    }
+
+    fn take_addresses(&self, addresses: &mut watch::Receiver<Option<HostAddresses>>) {
+        let latest = addresses.borrow_and_update().clone();
+        if let Some(latest) = latest {
+            self.with(|engine| engine.set_host_addresses(latest));
+        }
     }
 }
 

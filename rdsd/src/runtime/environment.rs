@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use anyhow::anyhow;
+use anyhow::{Context as _, anyhow};
 use nix::sys::epoll::{Epoll, EpollCreateFlags};
 use rds_proto::TransportKind;
 use rds_proto::transport::Transport;
@@ -11,6 +11,7 @@ use strum::IntoEnumIterator;
 
 use super::clock::HostClock;
 use super::transports;
+use crate::bonding;
 use crate::config::{Config, ExtendedConfig};
 use crate::datapath::heuristics::Heuristic;
 use crate::engine::{Engine, Environment};
@@ -74,6 +75,10 @@ impl Engine {
         let mut transports =
             Transports::new(move |kind, config| transports::make(kind, config, &watched));
         given.into_iter().for_each(|(kind, backend)| transports.add(kind, backend));
+        if config.follows_host() {
+            let found = bonding::read_addresses().context("cannot read the host's addresses")?;
+            transports.host_addresses = Some(found);
+        }
         let (clock, random) = (Box::new(HostClock::new()), fastrand::Rng::new());
         Self::new(config, folder, hub, Environment { clock, random, transports, epoll, without })
     }

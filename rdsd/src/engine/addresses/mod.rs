@@ -1,5 +1,7 @@
 //! Following local addresses as bonding, or something else, moves them.
 
+pub(super) mod served;
+
 use std::net::IpAddr;
 
 use rds_proto::{DropReason, Failure, TransportKind};
@@ -27,7 +29,7 @@ pub(super) fn follow(
     change: Change,
 ) {
     match change {
-        _ if cx.stopping => {}
+        _ if cx.stopping || tables.links.listeners.served().is_absent(address) => {}
         Change::Leaving(failure) => leaving(tables, txn, cx, address, &failure),
         Change::Lost(detail) => lost(tables, txn, cx, address, &detail),
         Change::Arrived => arrived(tables, txn, cx, address),
