@@ -1,5 +1,6 @@
 //! `rds-audit` streams between two daemons. `tests/c/rds-audit.c` has the options.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use crate::{Daemon, Process, Signal, c_program};
@@ -20,13 +21,25 @@ impl Stream {
     /// the sender and the receiver, such as `-m 65536 -r 500` and `-b 32768`.
     #[track_caller]
     pub fn start(from: &Daemon, to: &Daemon, port: u16, count: u64, options: [&str; 2]) -> Self {
+        Self::spawn(from, (to, to.address()), port, count, options)
+    }
+
+    /// The sender knows the receiver by the address `seen`.
+    #[track_caller]
+    fn spawn(
+        from: &Daemon,
+        (to, seen): (&Daemon, IpAddr),
+        port: u16,
+        count: u64,
+        options: [&str; 2],
+    ) -> Self {
         let start = |daemon: &Daemon, args: String| {
             Process::spawn(daemon.preloaded(c_program("rds-audit")).args(args.split_whitespace()))
         };
         let (source, destination, [sending, receiving]) = (from.address(), to.address(), options);
         Self {
             receiver: start(to, format!("recv {destination} {port} {count} -i 60 {receiving}")),
-            sender: start(from, format!("send {source} {destination} {port} {count} {sending}")),
+            sender: start(from, format!("send {source} {seen} {port} {count} {sending}")),
             count: Some(count),
         }
     }
@@ -34,8 +47,14 @@ impl Stream {
     /// Starts a stream that goes on until [`Stream::finish`]. Give the sender a rate (`-r`).
     #[track_caller]
     pub fn open_ended(from: &Daemon, to: &Daemon, port: u16, sending: &str) -> Self {
+        Self::translated(from, to, to.address(), port, sending)
+    }
+
+    /// The same, to a daemon that NAT shows at the address `seen`.
+    #[track_caller]
+    pub fn translated(from: &Daemon, to: &Daemon, seen: IpAddr, port: u16, sending: &str) -> Self {
         let options = [&*format!("-T 86400 {sending}"), "-T 86400 -u"];
-        Self { count: None, ..Self::start(from, to, port, 100_000_000, options) }
+        Self { count: None, ..Self::spawn(from, (to, seen), port, 100_000_000, options) }
     }
 
     /// Whether the sender is still at work.

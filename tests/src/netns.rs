@@ -46,6 +46,17 @@ impl Netns {
         Some((first, second))
     }
 
+    /// Joins it to another by a cable, whose ends are each an interface's name and its address in a
+    /// /24.
+    #[track_caller]
+    pub fn cable(&self, near: (&str, IpAddr), other: &Self, far: (&str, IpAddr)) {
+        let (name, peer, netns) = (near.0, far.0, &other.name);
+        self.sh(&format!("ip link add name {name} type veth peer name {peer} netns {netns}"));
+        for (netns, (name, address)) in [(self, near), (other, far)] {
+            netns.sh(&format!("ip addr add {address}/24 dev {name}; ip link set dev {name} up"));
+        }
+    }
+
     /// Its name, for `ip`.
     pub fn name(&self) -> &str {
         &self.name

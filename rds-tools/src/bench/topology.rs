@@ -96,7 +96,10 @@ fn usual_place(cli: &Cli) -> Result<Place> {
     let goal = cli.peer.first().or(cli.to.first().map(|place| &place.address));
     let listeners = cli.daemon.connect()?.report()?.listeners;
     let served = listeners.iter().map(|listener| listener.address);
-    let address = served.min_by_key(|a| goal.is_some_and(|goal| goal.is_ipv4() != a.is_ipv4()));
+    // Under a wildcard the daemon serves loopback too, which reaches no other host.
+    let address = served.min_by_key(|a| {
+        goal.map(|goal| (goal.is_ipv4() != a.is_ipv4(), goal.is_loopback() != a.is_loopback()))
+    });
     let loopback = goal.copied().filter(IpAddr::is_loopback);
     Ok(Place { address: address.or(loopback).unwrap_or(Ipv4Addr::LOCALHOST.into()), socket: None })
 }

@@ -3,7 +3,7 @@
 use rds_tests::Build::{self, Current, Released};
 use rds_tests::audit::Stream;
 use rds_tests::certificates::Authority;
-use rds_tests::{Daemon, Process, address_pair, run};
+use rds_tests::{Daemon, Netns, Process, address_pair, run};
 
 use crate::support::*;
 
@@ -86,4 +86,24 @@ fn a_host_with_tls_on_talks_to_the_old_daemon_only_while_it_lists_it() {
         assert_known_as_rdsd(&old, &new);
         audits.finish();
     }
+}
+
+/// The release takes a link from the higher address for a request, whatever is written on it.
+#[test]
+fn an_old_daemon_that_cannot_dial_back_is_named_and_loses_nothing() {
+    let Some((lower, higher)) = Netns::pair() else { return };
+    let [old, new] = [(Released, &lower), (Current, &higher)].map(|(build, netns)| {
+        let builder = with_old_clients(build).netns(netns).listen(netns.address());
+        builder.set("reconnect.timeout", "600ms").start()
+    });
+    let audits = Audits::start(&old, &new);
+    higher.sh("nft 'table inet wall { chain in { type filter hook input priority 0; \
+               tcp dport 16385 reject with tcp reset; }; }'");
+    new.reset(old.address());
+    new.wait_for_drop(old.address(), "no_dial_back");
+    higher.sh("nft delete table inet wall");
+    Audits::flow([&old, &new]);
+    assert_known_as_rdsd(&old, &new);
+    assert!(old.connection(new.address()).unwrap()["drops"]["peer_restart"].is_null());
+    audits.finish();
 }

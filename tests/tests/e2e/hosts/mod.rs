@@ -1,9 +1,10 @@
-//! What `docs/hosts.md` says: the library in other people's processes, and the daemon under other
-//! people's policies.
+//! What `docs/hosts.md` and `docs/containers.md` say: the library in other people's processes,
+//! and the daemon under other people's policies.
 
 mod checkers;
 mod cleaners;
 mod containers;
+mod layouts;
 mod limits;
 mod locked_memory;
 mod names;
