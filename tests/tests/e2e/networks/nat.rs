@@ -1,6 +1,7 @@
 //! A host that can only dial out: behind a masquerading gateway, or behind its own firewall.
 
 use std::net::IpAddr;
+use std::thread;
 
 use rds_client::control::ConnectionState;
 use rds_proto::wire::{Header, MAP_LEN};
@@ -86,7 +87,8 @@ impl Site {
             daemons[victim].launch();
             wait_for_traffic(&daemons);
         }
-        streams.into_iter().for_each(|stream| _ = stream.finish());
+        // Each takes a second to end.
+        thread::scope(|scope| _ = streams.map(|stream| scope.spawn(|| stream.finish())));
     }
 }
 

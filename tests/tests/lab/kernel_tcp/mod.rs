@@ -22,6 +22,7 @@ fn traffic() {
         case("clients that overrun an echo server", || overrun(bench));
         case("several paths wanted", || paths::wanted(bench));
         case("beside hosts that take up TLS", || tls::rollout(bench));
+        case("a kernel that cannot dial back", || behind_a_firewall(bench));
         case("idle", || idle(bench));
     });
 }
@@ -32,6 +33,7 @@ fn linux_7() {
     boot(Lab::new().kernel("7"), |bench| {
         case("several paths", || paths::through_faults_and_changes(bench));
         case("replacing a kernel", || replace_a_kernel(bench));
+        case("a kernel that cannot dial back", || behind_a_firewall(bench));
         case("pings turned off", || paths::with_pings_off(bench));
     });
 }
@@ -73,6 +75,26 @@ fn either_side_first(bench: &Bench) {
     pass(bench.streams(&daemon, &all[..2], 6, "-m 1048576 -b 2097152"));
     assert_eq!(drops(&daemon).0, [""; 0]);
     assert!(all.iter().all(|ends| bench.sockets(ends.rdsd) == 1), "one path is offered");
+}
+
+/// rdsd then dials a reversed link, which a kernel must neither keep nor park.
+fn behind_a_firewall(bench: &Bench) {
+    let [_, ends] = bench.ends(v4);
+    let builder = Daemon::builder().listen(ends.rdsd).set("reconnect.timeout", "1500ms");
+    let daemon = builder.start();
+    let rule = format!("ip daddr {} tcp dport 16385 reject with tcp reset", ends.rdsd);
+    sh(&format!(
+        "nft 'table ip wall {{ chain in {{ type filter hook input priority 0; {rule}; }}; }}'"
+    ));
+    let audit = bench.audit(Some(&daemon), ends, Sender::Rdsd, 100, ["", ""]);
+    wait_until("the kernel to refuse a reversed link", || {
+        let connections = daemon.control().report().unwrap().connections;
+        let mut history = connections.iter().flat_map(|connection| &connection.history);
+        history.any(|it| it.reason == "no_dial_back" && it.detail.contains("nor keep a link"))
+    });
+    bench.accepts_others();
+    sh("nft delete table ip wall");
+    pass([audit]);
 }
 
 fn congestion(bench: &Bench) {
