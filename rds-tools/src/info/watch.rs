@@ -17,8 +17,8 @@ use ratatui::style::Color;
 use ratatui::{DefaultTerminal, Frame, Terminal, TerminalOptions, Viewport};
 use rds_client::Daemon;
 
-use super::Peers;
 use super::screen::{Sample, View};
+use super::{Peers, drops};
 use crate::interrupt::Interrupt;
 
 /// How long a signal can go unnoticed.
@@ -65,8 +65,10 @@ pub(super) fn run(daemon: &Path, peers: Peers, interval: Duration) -> Result<()>
 fn poll(path: PathBuf, peers: &Peers, interval: Duration, to: &Sender<Input>) {
     loop {
         let report = Daemon::at(&path).and_then(|mut daemon| daemon.detailed_report(false));
-        let sample =
-            report.map(|report| Sample { at: Instant::now(), report: peers.narrow(report) });
+        let sample = report.map(|mut report| {
+            drops::count_once(&mut report);
+            Sample { at: Instant::now(), report: peers.narrow(report) }
+        });
         if to.send(Input::Daemon(Box::new(sample.map_err(|error| error.to_string())))).is_err() {
             return;
         }
