@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     ConnectionReport, ConnectionState, DaemonReport, FailedPeer, GroupReport, ListenerReport,
-    Queues, Report, SocketReport,
+    Queues, Report, SocketReport, SocketWait,
 };
 
 /// One part of a [`Report`], to which it dereferences, and its details.
@@ -113,6 +113,8 @@ pub struct SocketDetails {
     pub stalled: Option<String>,
     /// Its RDMA operations, if a process uses any on it.
     pub rdma: Option<SocketRdma>,
+    /// What its sends wait for: at most [`SocketWait::LIMIT`] things.
+    pub waits: Vec<SocketWait>,
 }
 
 /// A socket's part in RDMA operations. Keys are left out, as anyone may read a report.

@@ -14,6 +14,7 @@ pub mod mailbox;
 mod process_names;
 mod report;
 mod request;
+mod socket_wait;
 
 pub use bonding::{BondedAddress, BondedPort, GroupReport, PortState};
 pub use channel::{Channel, ControlError, receive_with_descriptors, send_with_descriptors};
@@ -33,3 +34,4 @@ pub use report::{
     Queues, Report, SocketReport,
 };
 pub use request::{Refusal, RefusalCode, Reply, Request};
+pub use socket_wait::{SocketWait, WaitCause};

@@ -105,6 +105,9 @@ impl Proxy {
                 let (to, clearings) = (Target::from(to), table.clearings().load(Acquire));
                 let congested = table.is_congested(to.bits, to.port);
                 if congested {
+                    let slot = self.endpoint.find_slot(to.bits);
+                    let slot = slot.or_else(|| self.endpoint.add_destination(to.ip()));
+                    slot.inspect(|&slot| client.note_congested(slot, to.port));
                     client.congested_since.fetch_max(!clearings, SeqCst);
                 }
                 congested

@@ -200,11 +200,13 @@ impl ClientPage {
     /// In `attention`: a request has been posted.
     pub const REQUEST: u32 = 1 << 8;
 
-    /// Leaves word that a congested port, at the address in `slot`, has refused a send. It may
-    /// replace the word of another port that the daemon has not taken yet.
+    /// Notes that a congested port, at the address in `slot`, has refused a send. If too many
+    /// others are noted that the daemon has not taken yet, it replaces one. Hold `send_lock`.
     pub fn note_congested(&self, slot: usize, port: u16) {
-        let place = &self.refused_by[(slot + usize::from(port)) % self.refused_by.len()];
-        place.store((slot as u32 + 1) << 16 | u32::from(port), Ordering::Release);
+        let (places, note) = (&self.refused_by, (slot as u32 + 1) << 16 | u32::from(port));
+        let holding = |word| places.iter().find(|place| place.load(Ordering::Relaxed) == word);
+        let any = &places[(slot + usize::from(port)) % places.len()];
+        holding(note).or_else(|| holding(0)).unwrap_or(any).store(note, Ordering::Release);
     }
 
     /// Takes the slots and ports that were noted. The first release's library notes none.

@@ -123,6 +123,9 @@ struct Selection {
     /// Drops summed by reason and peer, with advice for the latest
     #[arg(short, long)]
     drops: bool,
+    /// What each blocked socket and connection waits for, and since when
+    #[arg(short, long)]
+    waits: bool,
 }
 
 impl Selection {
@@ -158,6 +161,9 @@ impl Peers {
         report.connections.sort_by_key(|c| (c.local, c.remote, c.tos, c.details.path));
         report.failed_peers.retain(|row| self.include(row.remote));
         report.sockets.retain(|socket| socket.connected.is_none_or(|to| self.include(to.ip())));
+        for socket in &mut report.sockets {
+            socket.details.waits.retain(|wait| wait.address.is_none_or(|to| self.include(to)));
+        }
         report.sockets.sort_by_key(|socket| (socket.bound, socket.inode));
         if let Some(queues) = &mut report.queues {
             for queue in [&mut queues.receive, &mut queues.send, &mut queues.retransmit] {

@@ -39,7 +39,7 @@ pub(super) fn render(
         (wanted.paths, &|| paths(report)),
         (wanted.history, &|| drops::history(report)),
         (wanted.drops, &|| drops::summary(report)),
-        (false, &|| waits::render(report)),
+        (wanted.waits, &|| waits::render(report)),
         (false, &|| problem(report)),
     ];
     let chosen = sections.iter().filter(|(named, _)| *named || wanted.is_empty());

@@ -1,9 +1,15 @@
 //! Words for whatever cannot go on. Only [`render`] escapes them.
 
+use std::net::SocketAddr;
+
 use rds_client::Reason;
-use rds_client::control::{ConnectionPaths, ConnectionState, DetailedConnection, DetailedReport};
+use rds_client::control::{
+    ConnectionPaths, ConnectionState, DetailedConnection, DetailedReport, DetailedSocket,
+    SocketWait, WaitCause,
+};
 
 use super::label;
+use crate::text;
 
 /// What is wrong with the daemon as a whole.
 pub(super) fn problem(report: &DetailedReport) -> Option<String> {
@@ -23,16 +29,54 @@ pub(super) fn note(connection: &ConnectionPaths<'_>) -> Option<String> {
     notes.reduce(|first, second| format!("{first}; {second}")).or(dormant)
 }
 
-/// A line for each stalled socket, then for each path that waits.
+/// A line for each stalled socket, for each thing that a socket waits for, and for each path that waits.
 pub(super) fn lines(report: &DetailedReport) -> impl Iterator<Item = String> {
     let sockets = report.sockets.iter().filter_map(|socket| {
         Some(format!("{} is stalled: {}", socket.bound?, socket.details.stalled.as_ref()?))
+    });
+    let senders = report.sockets.iter().flat_map(move |socket| {
+        socket.details.waits.iter().filter_map(move |wait| {
+            let (waited, cause) = (text::span_ms(wait.waited_ms), cause(report, wait));
+            let since = text::clock(&wait.since);
+            Some(format!(
+                "{} ({}) for {waited}, since {since}: {cause}",
+                socket.bound?,
+                owner(socket)
+            ))
+        })
     });
     let has_paths = label::has_paths(report);
     let connections = report.connections.iter().filter_map(move |c| {
         obstacles(c).map(|obstacles| format!("{}: {obstacles}", label::row(c, has_paths)))
     });
-    sockets.chain(connections)
+    sockets.chain(senders).chain(connections)
+}
+
+fn owner(socket: &DetailedSocket) -> String {
+    format!("{}, pid {}", socket.comm, socket.pid)
+}
+
+fn cause(report: &DetailedReport, wait: &SocketWait) -> String {
+    let port = wait.address.zip(wait.port).map(SocketAddr::from);
+    match (wait.cause, wait.address, port) {
+        (WaitCause::CongestedPort, _, Some(port)) => {
+            let reader = report.sockets.iter().find(|s| s.bound == Some(port) && !s.lingering);
+            let reader = reader.map(|reader| format!(" ({})", owner(reader))).unwrap_or_default();
+            let doubt = if wait.guessed { "perhaps " } else { "" };
+            format!("{doubt}{port} is congested, as its reader{reader} is behind")
+        }
+        (WaitCause::RoomAtPort, _, Some(port)) => {
+            format!("the send buffer is full, as {port} grants no room")
+        }
+        (WaitCause::PeerDown, Some(peer), _) => {
+            format!("the send buffer is full, as the connection to {peer} is down")
+        }
+        (WaitCause::PeerSlow, Some(peer), _) => {
+            format!("the send buffer is full, as {peer} has yet to acknowledge it")
+        }
+        (WaitCause::SocketTotal, ..) => "it is at its limit over all destinations".into(),
+        _ => "a cause that is newer than this command".into(),
+    }
 }
 
 /// The [`lines`] under a heading, or nothing if there are none.

@@ -1,5 +1,7 @@
 //! The engine's state, as `rds-info` shows it.
 
+mod waits;
+
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
@@ -7,13 +9,14 @@ use std::time::{Duration, SystemTime};
 use rds_ipc::control::{
     CertificateReport, ConnectionDetails, ConnectionReport, ConnectionState, ConnectionTls,
     DaemonDetails, DaemonReport, DaemonTls, Detailed, DetailedReport, DropRecord, FailedPeer,
-    GroupReport, ListenerReport, QueuedMessage, Queues, SocketDetails, SocketReport,
+    GroupReport, ListenerReport, QueuedMessage, Queues, SocketDetails, SocketReport, SocketWait,
 };
 use rds_ipc::shm::address;
 use rds_ipc::shm::service::RegionTable;
 use rds_proto::Time;
 use rds_proto::connection::{Entry, History, State};
 use rds_transport_tls::Certificate;
+use waits::Holdups;
 
 use super::black_hole;
 use crate::datapath::heuristics::placement;
@@ -89,9 +92,11 @@ pub(super) fn make(
         started_at: date(started.1),
     };
     report.daemon = Detailed { base, details: daemon_details(sockets, links, cx) };
+    sockets.review_waits(cx.now);
+    let holdups = Holdups::find(sockets, peers);
     let socket = |(_, socket)| Detailed {
         base: socket_report(socket),
-        details: socket_details(sockets, socket),
+        details: socket_details(sockets, socket, holdups.of(socket, calendar)),
     };
     report.sockets =
         sockets.iter().filter(|(_, socket)| socket.service.is_none()).map(socket).collect();
@@ -139,8 +144,9 @@ fn daemon_details(sockets: &Sockets, links: &Links, cx: &Context) -> DaemonDetai
     details
 }
 
-fn socket_details(sockets: &Sockets, socket: &Socket) -> SocketDetails {
+fn socket_details(sockets: &Sockets, socket: &Socket, waits: Vec<SocketWait>) -> SocketDetails {
     let mut details = SocketDetails::default();
+    details.waits = waits;
     details.stalled = socket.stalled.filter(|_| socket.has_unsent()).map(Into::into);
     for &id in &socket.services {
         let (rdma, service) = (details.rdma.get_or_insert_default(), sockets.service(id));

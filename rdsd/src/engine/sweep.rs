@@ -45,6 +45,7 @@ impl Sweep {
         }
         if full {
             self.due = cx.now + PERIOD;
+            tables.sockets.review_waits(cx.now);
             self.sweep_sockets(tables, txn, cx);
             services::sweep(tables, txn, cx);
             self.idle.review(tables, txn, cx);

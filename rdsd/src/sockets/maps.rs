@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::time::Duration;
@@ -107,6 +107,19 @@ impl CongestionMaps {
     pub(crate) fn is_congested(&self, address: IpAddr, port: u16) -> bool {
         let (index, bit) = congestion::locate(port);
         self.map(address).is_some_and(|map| map[index].load(Relaxed) & bit != 0)
+    }
+
+    /// An address's congested ports, of those that have bit `port % 64` in `mask`.
+    pub(super) fn congested(&self, address: IpAddr, mask: u64) -> impl Iterator<Item = SocketAddr> {
+        let words = self.map(address).into_iter().flatten().map(move |w| w.load(Relaxed) & mask);
+        let marked = words.enumerate().filter(|&(_, word)| word != 0);
+        let ports = marked.flat_map(|(index, word)| congestion::changes(index, 0, word));
+        ports.map(move |(port, _)| (address, port).into())
+    }
+
+    /// How many times any port has cleared.
+    pub(super) fn clearings(&self) -> u64 {
+        self.table.clearings.load(Relaxed)
     }
 
     /// Keeps a port marked, until as many calls of [`Self::unpin`].
