@@ -77,6 +77,23 @@ impl Host {
     pub fn addresses(&self) -> impl Iterator<Item = IpAddr> + Clone {
         self.addresses.iter().copied()
     }
+
+    /// The first of the addresses that have the least key.
+    pub fn best_by<K: Ord>(&self, key: impl Fn(&IpAddr) -> K) -> IpAddr {
+        self.addresses().min_by_key(key).expect("a host has an address")
+    }
+
+    /// The same host, with IPv4 preferred whatever the resolver's order.
+    pub fn ipv4_first(mut self) -> Self {
+        self.addresses.sort_by_key(IpAddr::is_ipv6);
+        self
+    }
+}
+
+impl From<IpAddr> for Host {
+    fn from(address: IpAddr) -> Self {
+        Self { name: address.to_string(), addresses: vec![address] }
+    }
 }
 
 impl fmt::Display for Host {
@@ -103,12 +120,6 @@ pub(crate) fn host(text: &str) -> Result<Host, String> {
     } else {
         Ok(Host { name: text.into(), addresses })
     }
-}
-
-/// One address of a host: its first IPv4 address, if it has any.
-pub(crate) fn address(text: &str) -> Result<IpAddr, String> {
-    let Host { addresses, .. } = host(text)?;
-    Ok(addresses.iter().copied().find(IpAddr::is_ipv4).unwrap_or(addresses[0]))
 }
 
 #[cfg(test)]

@@ -8,6 +8,7 @@ pub mod info;
 mod interrupt;
 mod output;
 pub mod ping;
+mod reach;
 mod table;
 mod text;
 

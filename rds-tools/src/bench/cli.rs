@@ -1,7 +1,6 @@
 //! The command line.
 
 use std::fmt;
-use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -11,7 +10,7 @@ use rds_client::MAX_MESSAGE;
 use serde::Serialize;
 
 use super::message::HEADER;
-use crate::args::{self, Locator};
+use crate::args::{self, Host, Locator};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -81,13 +80,13 @@ pub struct Cli {
     #[arg(long, value_name = "ADDR[@SOCKET]", value_parser = place, help_heading = "Where")]
     pub(super) to: Vec<Place>,
     /// Send to a host that runs --serve; may be repeated
-    #[arg(long, value_name = "ADDR", value_parser = args::address, help_heading = "Where")]
+    #[arg(long, value_name = "ADDR", value_parser = args::host, help_heading = "Where")]
     #[arg(conflicts_with_all = ["to", "receivers"])]
-    pub(super) peer: Vec<IpAddr>,
+    pub(super) peer: Vec<Host>,
     /// Receive at this address for other hosts' --peer, until interrupted
-    #[arg(long, value_name = "ADDR", value_parser = args::address, help_heading = "Where")]
+    #[arg(long, value_name = "ADDR", value_parser = args::host, help_heading = "Where")]
     #[arg(conflicts_with_all = ["tests", "spawn", "set", "from", "to", "peer"])]
-    pub(super) serve: Option<IpAddr>,
+    pub(super) serve: Option<Host>,
     /// For --serve and --peer: this RDS port and the next
     #[arg(long, default_value_t = 4100, value_parser = value_parser!(u16).range(2..65535))]
     #[arg(help_heading = "Where")]
@@ -140,13 +139,13 @@ pub(super) enum Spawn {
 /// An address, and the daemon that serves it if that is not the usual one.
 #[derive(Clone, Debug)]
 pub(super) struct Place {
-    pub address: IpAddr,
+    pub host: Host,
     pub socket: Option<PathBuf>,
 }
 
 fn place(text: &str) -> Result<Place, String> {
     let (address, socket) = text.split_once('@').map_or((text, None), |(a, s)| (a, Some(s.into())));
-    Ok(Place { address: args::address(address)?, socket })
+    Ok(Place { host: args::host(address)?, socket })
 }
 
 /// The sizes of messages, both ends included.

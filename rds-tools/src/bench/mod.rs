@@ -30,6 +30,7 @@ use report::{Latency, Outcome, Stream};
 use topology::Topology;
 
 use crate::interrupt::Interrupt;
+use crate::reach::Reach;
 use crate::{args, output};
 
 /// The longest that a blocked thread goes without looking whether it should stop.
@@ -42,8 +43,9 @@ pub fn run(cli: Cli) -> Result<()> {
         let _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
     }
     let interrupt = Interrupt::catch()?;
-    if let Some(address) = cli.serve {
-        let daemon = cli.daemon.connect()?;
+    if let Some(host) = &cli.serve {
+        let mut daemon = cli.daemon.connect()?;
+        let address = Reach::of(&mut daemon)?.local(host, None);
         let bind = |port| args::bind(daemon.path(), address, port);
         let sockets = [bind(cli.port)?, bind(cli.port + 1)?];
         output::note(&format!("rds-bench: serving on {address} port {}", cli.port));

@@ -1,17 +1,22 @@
 //! Which sockets a run has, and on which daemons.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use rds_client::{Daemon, RdsSocket};
 
 use super::cli::{Cli, Place};
 use super::daemons::Daemons;
 use super::report::Shape;
 use super::site::Site;
+use crate::args::Host;
 use crate::interrupt::Interrupt;
+use crate::reach::Reach;
+
+/// How long a peer whose address is in doubt has to answer a ping.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(super) struct Topology {
     senders: Vec<Site>,
@@ -24,24 +29,26 @@ pub(super) struct Topology {
 
 impl Topology {
     pub fn new(cli: &Cli, interrupt: &Interrupt) -> Result<Self> {
-        let (peers, tos) = (BTreeSet::from_iter(&cli.peer).into_iter().copied().collect(), cli.tos);
+        let tos = cli.tos;
         if let Some(spawn) = cli.spawn {
             let (daemons, mut senders) = Daemons::start(cli, spawn, interrupt)?;
             let receivers = senders.split_off(cli.senders.into());
-            return Ok(Self { senders, receivers, peers, tos, daemons: Some(daemons) });
+            return Ok(Self { senders, receivers, peers: Vec::new(), tos, daemons: Some(daemons) });
         }
-        let from = if cli.from.is_empty() { vec![usual_place(cli)?] } else { cli.from.clone() };
-        let to = if cli.to.is_empty() && cli.peer.is_empty() { &from[..1] } else { &cli.to };
-        let sites = |places: &[Place], each: u16| -> Result<Vec<Site>> {
-            let mut sites = Vec::new();
-            for Place { address, socket } in places {
-                let daemon = socket.as_ref().map_or_else(|| cli.daemon.connect(), Daemon::at)?;
-                let site = Site { address: *address, daemon: daemon.path().into() };
-                sites.extend(std::iter::repeat_n(site, each.into()));
-            }
-            Ok(sites)
+        let (goal, peers) = choose_peers(cli)?;
+        let mut to = sites(cli, &cli.to, None)?;
+        let mut from = sites(cli, &cli.from, goal.or(to.first().map(|site| site.address)))?;
+        match from.first() {
+            Some(first) => to = sites(cli, &cli.to, Some(first.address))?,
+            None => from.push(usual_site(cli, goal, to.first())?),
+        }
+        if to.is_empty() && peers.is_empty() {
+            to.push(from[0].clone());
+        }
+        let repeated = |sites: Vec<Site>, each: u16| {
+            sites.into_iter().flat_map(|site| std::iter::repeat_n(site, each.into())).collect()
         };
-        let (senders, receivers) = (sites(&from, cli.senders)?, sites(to, cli.receivers)?);
+        let (senders, receivers) = (repeated(from, cli.senders), repeated(to, cli.receivers));
         Ok(Self { senders, receivers, peers, tos, daemons: None })
     }
 
@@ -91,15 +98,44 @@ impl Topology {
     }
 }
 
-/// The daemon's first address in the family of the receivers.
-fn usual_place(cli: &Cli) -> Result<Place> {
-    let goal = cli.peer.first().or(cli.to.first().map(|place| &place.address));
-    let listeners = cli.daemon.connect()?.report()?.listeners;
-    let served = listeners.iter().map(|listener| listener.address);
-    // Under a wildcard the daemon serves loopback too, which reaches no other host.
-    let address = served.min_by_key(|a| {
-        goal.map(|goal| (goal.is_ipv4() != a.is_ipv4(), goal.is_loopback() != a.is_loopback()))
-    });
-    let loopback = goal.copied().filter(IpAddr::is_loopback);
-    Ok(Place { address: address.or(loopback).unwrap_or(Ipv4Addr::LOCALHOST.into()), socket: None })
+fn daemon_of(cli: &Cli, place: Option<&Place>) -> Result<Daemon> {
+    let socket = place.and_then(|place| place.socket.as_ref());
+    Ok(socket.map_or_else(|| cli.daemon.connect(), Daemon::at)?)
+}
+
+/// Each place at an address that its daemon serves, if possible in the family of `like`.
+fn sites(cli: &Cli, places: &[Place], like: Option<IpAddr>) -> Result<Vec<Site>> {
+    let site = |place: &Place| {
+        let mut daemon = daemon_of(cli, Some(place))?;
+        let address = Reach::of(&mut daemon)?.local(&place.host, like);
+        Ok(Site { address, daemon: daemon.path().into() })
+    };
+    places.iter().map(site).collect()
+}
+
+/// The local address that leads to the first `--peer`, and an address for each of them.
+fn choose_peers(cli: &Cli) -> Result<(Option<IpAddr>, Vec<IpAddr>)> {
+    let (mut source, mut peers) = (None, BTreeSet::new());
+    for host in &cli.peer {
+        let reach = Reach::of(&mut daemon_of(cli, cli.from.first())?)?;
+        let local = source.map(Host::from).or(cli.from.first().map(|place| place.host.clone()));
+        // `--serve` prefers IPv4 too.
+        let ends = reach.ends(local.as_ref(), &host.clone().ipv4_first(), PROBE_TIMEOUT)?;
+        if let Some(why) = reach.explain_silence(ends.1)
+            && reach.first_to_answer(&[ends], PROBE_TIMEOUT).is_none()
+        {
+            bail!(why);
+        }
+        source.get_or_insert(ends.0);
+        peers.insert(ends.1);
+    }
+    Ok((source, peers.into_iter().collect()))
+}
+
+/// Where to send from if no `--from` says: `source`, or else what leads to the `receiver`.
+fn usual_site(cli: &Cli, source: Option<IpAddr>, receiver: Option<&Site>) -> Result<Site> {
+    let mut daemon = cli.daemon.connect()?;
+    let reach = Reach::of(&mut daemon)?;
+    let address = source.or_else(|| reach.source_for(receiver?.address)).unwrap_or(reach.first());
+    Ok(Site { address, daemon: daemon.path().into() })
 }

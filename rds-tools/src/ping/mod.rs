@@ -2,17 +2,17 @@
 
 mod sockets;
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Parser;
-use rds_client::Daemon;
-use rds_client::control::{ConnectionState, DetailedConnection, Report};
+use rds_client::control::{ConnectionState, DetailedConnection};
+use rds_client::{Daemon, Reason};
 
 use self::sockets::{Ping, Sockets};
 use crate::args::{self, Host, Locator};
 use crate::interrupt::{Interrupt, is_retryable};
+use crate::reach::{Ends, Reach};
 use crate::{info, output, text};
 
 /// The longest that a signal between two calls can go unnoticed.
@@ -53,11 +53,15 @@ pub struct Cli {
 /// Runs the command.
 pub fn run(cli: Cli) -> Result<()> {
     let mut daemon = cli.daemon.connect()?;
-    let (local, peer) = choose_ends(&cli, &daemon.report()?)?;
+    let host =
+        args::host(&cli.peer).map_err(|why| anyhow!("cannot resolve {:?}: {why}", cli.peer))?;
+    let reach = Reach::of(&mut daemon)?;
+    let (local, peer) = reach.ends(cli.local.as_ref(), &host, cli.timeout)?;
     let sockets = Sockets::open(daemon.path(), (local, peer), cli.tos, cli.sockets)?;
     let now = Instant::now();
     let mut pinger = Pinger {
         cli: &cli,
+        reach,
         sockets,
         ends: (local, peer),
         sent: 0,
@@ -75,39 +79,10 @@ pub fn run(cli: Cli) -> Result<()> {
     pinger.conclude()
 }
 
-fn choose_ends(cli: &Cli, report: &Report) -> Result<(IpAddr, IpAddr)> {
-    let peers =
-        args::host(&cli.peer).map_err(|why| anyhow!("cannot resolve {:?}: {why}", cli.peer))?;
-    let served: Vec<_> = report.listeners.iter().map(|listener| listener.address).collect();
-    let ends = |peer: IpAddr| match &cli.local {
-        Some(local) => {
-            let family = local.addresses().filter(|local| local.is_ipv4() == peer.is_ipv4());
-            Some((family.min_by_key(|local| !served.contains(local))?, peer))
-        }
-        None => Some((source_for(peer, &served)?, peer)),
-    };
-    // Where a name has several addresses, one that the daemon can send to comes first.
-    let best = peers.addresses().filter_map(ends).min_by_key(|(local, _)| !served.contains(local));
-    best.with_context(|| match &cli.local {
-        Some(local) => format!("{} is not in the address family of {local}", cli.peer),
-        None => format!("rdsd serves no address in the family of {}", cli.peer),
-    })
-}
-
-/// The source that the routing table suggests, if the daemon serves it, or else one that it does.
-fn source_for(peer: IpAddr, served: &[IpAddr]) -> Option<IpAddr> {
-    let (any, loopback): (IpAddr, IpAddr) = match peer {
-        IpAddr::V4(_) => (Ipv4Addr::UNSPECIFIED.into(), Ipv4Addr::LOCALHOST.into()),
-        IpAddr::V6(_) => (Ipv6Addr::UNSPECIFIED.into(), Ipv6Addr::LOCALHOST.into()),
-    };
-    if served.is_empty() {
-        return Some(loopback);
-    }
-    // Connecting a UDP socket looks the route up, and sends nothing.
-    let probe = UdpSocket::bind((any, 0)).ok().filter(|probe| probe.connect((peer, 1)).is_ok());
-    let routed = probe.and_then(|probe| Some(probe.local_addr().ok()?.ip()));
-    let family = served.iter().copied().filter(|address| address.is_ipv4() == peer.is_ipv4());
-    family.min_by_key(|&a| (Some(a) != routed, a.is_loopback() != peer.is_loopback()))
+/// Whether it is down, and nothing took its latest attempt.
+fn is_refused(connection: &DetailedConnection) -> bool {
+    let reason = connection.history.last().map(|drop| drop.reason.parse());
+    connection.state != ConnectionState::Up && reason == Some(Ok(Reason::ConnConnectFail))
 }
 
 #[derive(Default)]
@@ -121,7 +96,8 @@ struct Times {
 struct Pinger<'a> {
     cli: &'a Cli,
     sockets: Sockets,
-    ends: (IpAddr, IpAddr),
+    reach: Reach,
+    ends: Ends,
     sent: u64,
     last_sent: Instant,
     /// The latest answer or complaint, or the start of the present wait.
@@ -198,6 +174,11 @@ impl Pinger<'_> {
             return String::new();
         };
         let state = connection.state;
+        if let Some(why) =
+            self.reach.explain_silence(self.ends.1).filter(|_| is_refused(connection))
+        {
+            return format!(": {why}");
+        }
         match connection.history.last().filter(|_| state != ConnectionState::Up) {
             None => format!(": the connection is {state}"),
             Some(drop) => {

@@ -2,6 +2,7 @@
 //! operator would run.
 
 mod black_hole;
+mod names;
 mod waits;
 
 use rds_tests::{Daemon, run, wait_for};
