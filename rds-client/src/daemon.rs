@@ -1,13 +1,15 @@
 //! Questions and commands for the daemon itself.
 
 use std::collections::BTreeMap;
-use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use rds_ipc::control::{Channel, ControlError, DetailedReport, Event, Reply, Report, Request};
+use rds_ipc::control::{
+    Channel, ControlError, DetailedReport, Event, ExtendedRequest, Reply, Report, Request,
+    TraceRecord,
+};
 
 /// A control connection to the daemon.
 #[derive(Debug)]
@@ -100,6 +102,26 @@ impl Daemon {
         self.channel.call(&Request::Subscribe, None)?;
         Ok(Events { channel: self.channel })
     }
+
+    /// Follows the headers of the frames to and from `peers`, on one lane or all. It needs root or
+    /// the daemon's own user.
+    pub fn trace(mut self, peers: &[IpAddr], tos: Option<u8>) -> Result<Trace, ControlError> {
+        self.channel.call_extended(&ExtendedRequest::Trace { peers: peers.to_vec(), tos })?;
+        Ok(Trace { channel: self.channel })
+    }
+}
+
+/// A running trace. One that falls behind is told how many frames it has missed.
+#[derive(Debug)]
+pub struct Trace {
+    channel: Channel,
+}
+
+impl Trace {
+    /// The next record, or `None` if `timeout` passes first. An error means that the daemon is gone.
+    pub fn recv(&mut self, timeout: Option<Duration>) -> Result<Option<TraceRecord>, ControlError> {
+        self.channel.read_within(timeout)
+    }
 }
 
 /// A subscription. One that falls behind gets an `overflow` event in place of those it missed.
@@ -111,11 +133,7 @@ pub struct Events {
 impl Events {
     /// The next event, or `None` if `timeout` passes first. An error means that the daemon is gone.
     pub fn recv(&mut self, timeout: Option<Duration>) -> Result<Option<Event>, ControlError> {
-        self.channel.set_timeout(timeout)?;
-        match self.channel.read() {
-            Err(ControlError::Io(error)) if error.kind() == io::ErrorKind::TimedOut => Ok(None),
-            result => result.map(Some),
-        }
+        self.channel.read_within(timeout)
     }
 
     /// Waits until there are `count` events or `timeout` has passed, and returns what came.

@@ -28,7 +28,7 @@ mod socket;
 pub mod tokio;
 
 pub use calls::{Arrival, Undelivered};
-pub use daemon::{Daemon, Events};
+pub use daemon::{Daemon, Events, Trace};
 /// The layer beneath, for libraries that manage descriptors themselves.
 pub use rds_ipc as ipc;
 pub use rds_ipc::control::{self, ControlError};

@@ -16,6 +16,7 @@ mod key;
 pub mod operation;
 pub mod ports;
 mod reason;
+mod summary;
 mod tcp_stats;
 mod time;
 pub mod transport;
@@ -23,4 +24,5 @@ pub mod wire;
 
 pub use key::{ConnKey, PathKey, TransportKind};
 pub use reason::{DropReason, Failure, Reason, ReasonGroup};
+pub use summary::summarize;
 pub use time::Time;

@@ -7,12 +7,13 @@ use clap::{Parser, Subcommand};
 
 use crate::args::{self, Host, Locator};
 use crate::certs::{self, Certs};
+use crate::trace::{self, Trace};
 use crate::{output, text};
 
-/// Resets connections and changes the settings of a running rdsd, and makes its certificates
+/// Resets and traces connections and changes the settings of a running rdsd, and makes its certificates
 #[derive(Debug, Parser)]
 #[command(name = "rds-ctl", version)]
-#[command(after_help = "reset, set and reload need root or the daemon's own user.")]
+#[command(after_help = "reset, trace, set and reload need root or the daemon's own user.")]
 pub struct Cli {
     #[command(subcommand)]
     action: Action,
@@ -34,6 +35,8 @@ enum Action {
         #[arg(long, value_name = "N")]
         tos: Option<u8>,
     },
+    /// Print the header of each frame to and from a peer, also under TLS and on RDMA
+    Trace(Trace),
     /// Print the value of a key, or every key with its value
     Get {
         /// A key, such as heartbeat.interval, or a section, such as heartbeat
@@ -69,6 +72,7 @@ pub fn run(cli: Cli) -> Result<()> {
             ensure!(count > 0, "no connection from {local} to {remote}; rds-info -n lists them");
             output::line(&format!("reset {}", text::counted(count as usize, "connection")))
         }
+        Action::Trace(command) => trace::run(connect()?, &command),
         Action::Get { key } => match connect()?.get(key.as_deref())? {
             one if one.len() == 1 => one.values().try_for_each(|value| output::line(value)),
             several => list(&several),

@@ -11,6 +11,7 @@ pub mod ping;
 mod reach;
 mod table;
 mod text;
+mod trace;
 
 use std::process::ExitCode;
 

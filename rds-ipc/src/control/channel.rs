@@ -15,7 +15,7 @@ use rustix::net::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{DetailedReport, ExtendedReply, Frame, Refusal, Reply, Request};
+use super::{DetailedReport, ExtendedReply, ExtendedRequest, Frame, Refusal, Reply, Request};
 use crate::path;
 
 /// The most descriptors that one frame carries.
@@ -213,6 +213,23 @@ impl Channel {
         match self.read()? {
             Reply::Refused(refusal) => Err(refusal.into()),
             reply => Ok(reply),
+        }
+    }
+
+    /// As [`Channel::call`], for a newer request that is about no socket.
+    pub fn call_extended(&mut self, request: &ExtendedRequest) -> Result<Reply, ControlError> {
+        self.exchange(request, None)
+    }
+
+    /// Reads the next JSON frame, or gives `None` if `timeout` passes first.
+    pub fn read_within<T: DeserializeOwned>(
+        &mut self,
+        timeout: Option<Duration>,
+    ) -> Result<Option<T>, ControlError> {
+        self.set_timeout(timeout)?;
+        match self.read() {
+            Err(ControlError::Io(error)) if error.kind() == io::ErrorKind::TimedOut => Ok(None),
+            result => result.map(Some),
         }
     }
 

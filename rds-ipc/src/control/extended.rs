@@ -16,6 +16,15 @@ pub enum ExtendedRequest {
     /// Makes a [service socket](crate::shm::service) for the attached socket. The reply is as for
     /// [`Request::Open`](super::Request::Open).
     OpenService,
+    /// Asks for the headers of the frames to and from some peers. It needs root or the daemon's own
+    /// user. After `done` come [`TraceRecord`](super::TraceRecord)s, until the client closes.
+    Trace {
+        /// The peers.
+        peers: Vec<IpAddr>,
+        /// Only this lane.
+        #[serde(default)]
+        tos: Option<u8>,
+    },
 }
 
 /// A reply that is newer than [`Reply`](super::Reply), or has more fields than it has there.

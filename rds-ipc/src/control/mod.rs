@@ -15,6 +15,7 @@ mod process_names;
 mod report;
 mod request;
 mod socket_wait;
+mod trace;
 
 pub use bonding::{BondedAddress, BondedPort, GroupReport, PortState};
 pub use channel::{Channel, ControlError, receive_with_descriptors, send_with_descriptors};
@@ -35,3 +36,4 @@ pub use report::{
 };
 pub use request::{Refusal, RefusalCode, Reply, Request};
 pub use socket_wait::{SocketWait, WaitCause};
+pub use trace::{Direction, TraceRecord, TracedFrame};

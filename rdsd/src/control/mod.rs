@@ -7,6 +7,7 @@ mod plain;
 mod privileged;
 mod requests;
 mod stream;
+mod trace;
 
 use std::cell::RefCell;
 use std::collections::HashMap;

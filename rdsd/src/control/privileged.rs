@@ -1,6 +1,7 @@
 //! The requests that are for root and the daemon's own user. Each leaves an audit record.
 
 use std::net::IpAddr;
+use std::rc::Rc;
 
 use rds_ipc::control::{Refusal, RefusalCode, Reply};
 use rds_proto::{ConnKey, DropReason};
@@ -8,11 +9,12 @@ use rds_proto::{ConnKey, DropReason};
 use super::Services;
 use crate::config;
 use crate::engine::{Credentials, Engine};
+use crate::links::Trace;
 use crate::live::{Values, describe_changes};
 use crate::logging::audit::{Action, Actor, Outcome, Record};
 
-/// A reply, and what the audit log says of it.
-type Done = (Reply, String);
+/// A result, and what the audit log says of it.
+type Done<T = Reply> = (T, String);
 
 pub(super) fn set(
     services: &Services,
@@ -53,14 +55,28 @@ pub(super) fn reset(
     })
 }
 
+pub(super) fn trace(
+    services: &Services,
+    client: Credentials,
+    peers: Vec<IpAddr>,
+    tos: Option<u8>,
+) -> Result<Rc<Trace>, Refusal> {
+    let peers: Vec<_> = peers.iter().map(IpAddr::to_canonical).collect();
+    let names: Vec<_> = peers.iter().map(IpAddr::to_string).collect();
+    let lane = tos.map(|tos| format!(", tos {tos}")).unwrap_or_default();
+    audited(services, client, Action::Trace, format!("{}{lane}", names.join(" ")), || {
+        Ok((services.engine.with(|engine| engine.start_trace(peers, tos))?, String::new()))
+    })
+}
+
 /// Carries a request out if the client may make it, and records the outcome.
-fn audited(
+fn audited<T>(
     services: &Services,
     client: Credentials,
     action: Action,
     request: String,
-    carry_out: impl FnOnce() -> Result<Done, Refusal>,
-) -> Result<Reply, Refusal> {
+    carry_out: impl FnOnce() -> Result<Done<T>, Refusal>,
+) -> Result<T, Refusal> {
     let command = String::from_utf8_lossy(&client.command()).into_owned();
     let actor = Some(Actor { uid: client.uid, pid: client.pid, command });
     let (outcome, detail, answer) = match require_privilege(client).map(|()| carry_out()) {

@@ -11,7 +11,7 @@ use rds_ipc::shm::fences::STORE_DELAY;
 use rds_ipc::shm::{LAYOUT, RobustMutex};
 
 use super::stream::{Input, MAX_JSON, Stream, parse_request, refuse_frame};
-use super::{Services, groups, plain, privileged};
+use super::{Services, groups, plain, privileged, trace};
 use crate::engine::{Credentials, Engine, Fingerprint, Handle, Opened, SocketNumber};
 
 /// How long a process that maps a socket waits for one that holds its lock by the bias.
@@ -52,6 +52,12 @@ pub(super) async fn serve(
                     tokio::task::yield_now().await;
                     continue;
                 }
+                Err(refusal) => match parse_request(body) {
+                    Ok(ExtendedRequest::Trace { peers, tos }) => {
+                        return trace::serve(&stream, &services, client, (peers, tos)).await;
+                    }
+                    _ => Err(refusal),
+                },
                 request => request,
             },
             Ok(Some(Frame::Datagram { .. })) => {

@@ -130,6 +130,7 @@ fn take_frames(
     let mut rest = inbox.bytes();
     let stop = dispatch(tables, txn, cx, key, &mut rest, last_chance);
     let used = inbox.bytes().len() - rest.len();
+    tables.links.trace_taken(key, &inbox.bytes()[..used]);
     inbox.consume(used);
     tables.links[key].inbox = inbox;
     if used > 0 {

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
+use std::rc::Rc;
 use std::task::Waker;
 use std::time::Duration;
 
@@ -19,6 +20,7 @@ use super::{
 use crate::config::{Config, Error, ExtendedConfig, HostAddresses};
 use crate::datapath::commit;
 use crate::datapath::release::Why;
+use crate::links::Trace;
 use crate::logging::audit::Record;
 use crate::table::SocketId;
 
@@ -240,6 +242,15 @@ impl Engine {
         failure: impl Fn(ConnKey, TransportKind) -> Option<Failure>,
     ) -> u32 {
         teardown::reset(&mut self.tables, &mut self.txn, &mut self.cx, failure)
+    }
+
+    /// Traces the frames to and from some peers, until the result is dropped.
+    pub(crate) fn start_trace(
+        &mut self,
+        peers: Vec<IpAddr>,
+        tos: Option<u8>,
+    ) -> Result<Rc<Trace>, Refusal> {
+        self.tables.links.start_trace(peers, tos)
     }
 
     /// The connections for a type of service: its own lanes, and lane 0 where there are no others.

@@ -110,7 +110,7 @@ fn take_link(
             return drops::note_refused_link(&mut tables.links.listeners, cx, key, why);
         }
     };
-    tables.links.insert_incoming(kind, link, conn);
+    tables.links.insert_incoming(kind, link, (conn, tables.peers[conn].path_key()));
     let (too_early, stopping) = (tables.peers.waits_for_base_lane(key, cx.now), cx.stopping);
     actions::tell(tables, txn, cx, conn, |protocol, now| {
         if stopping {

@@ -152,7 +152,7 @@ pub(super) fn hand_over(
     tables.peers.edit(base, txn).protocol.hand_over(link, cx.now);
     match branch {
         Ok(branch) => {
-            tables.links.move_to_branch(row, branch, key.conn.tos);
+            tables.links.move_to_branch(row, branch, key);
             tables.links.readable.add(row);
             let stopping = cx.stopping;
             actions::tell(tables, txn, cx, branch, |protocol, now| {

@@ -8,20 +8,24 @@ mod inbox;
 mod listening;
 mod routes;
 mod tls;
+mod trace;
 mod transports;
 
 use std::io::IoSlice;
 use std::net::IpAddr;
 use std::ops::{Index, IndexMut};
+use std::rc::Rc;
 
 pub(crate) use inbox::{Inbox, Pool};
 use rds_proto::connection::Connection;
 use rds_proto::transport::{Capabilities, Event, LinkId, LinkInfo, TcpStats};
 use rds_proto::wire::{HEADER_LEN, MAP_LEN};
-use rds_proto::{DropReason, Failure, Time, TransportKind};
+use rds_proto::{DropReason, Failure, PathKey, Time, TransportKind};
 pub(crate) use routes::Listeners;
 use rustc_hash::FxHashMap;
 use slotmap::SlotMap;
+use trace::Splitter;
+pub(crate) use trace::Trace;
 pub(crate) use transports::{Backend, Transports};
 
 use crate::config;
@@ -59,6 +63,12 @@ pub(crate) struct Link {
     pub(crate) opening_end: Option<u64>,
     /// `written` at the last sweep.
     swept: u64,
+    /// Whose it is, for traces.
+    path: PathKey,
+    /// Its last write came up short, perhaps in the middle of a frame.
+    cut_short: bool,
+    /// Follows its writes while it is traced.
+    splitter: Option<Box<Splitter>>,
 }
 
 pub(crate) struct Links {
@@ -67,6 +77,7 @@ pub(crate) struct Links {
     transports: Transports,
     handshakes: u32,
     pool: Pool,
+    traces: Vec<Rc<Trace>>,
     pub(crate) listeners: Listeners,
     /// Links that may have bytes to read, or frames waiting in their inbox.
     pub(crate) readable: Worklist<LinkKey>,
@@ -82,6 +93,7 @@ impl Links {
             transports,
             handshakes: 0,
             pool: Pool::default(),
+            traces: Vec::new(),
             listeners: Listeners::default(),
             readable: Worklist::default(),
             events: Vec::new(),
@@ -113,11 +125,22 @@ impl Links {
         self.handshakes -= u32::from(std::mem::take(&mut self.rows[key].in_handshake));
     }
 
-    pub(crate) fn insert_incoming(&mut self, kind: TransportKind, id: LinkId, conn: ConnId) {
-        self.insert(kind, id, conn, true);
+    pub(crate) fn insert_incoming(
+        &mut self,
+        kind: TransportKind,
+        id: LinkId,
+        owner: (ConnId, PathKey),
+    ) {
+        self.insert(kind, id, owner, true);
     }
 
-    fn insert(&mut self, kind: TransportKind, id: LinkId, conn: ConnId, incoming: bool) {
+    fn insert(
+        &mut self,
+        kind: TransportKind,
+        id: LinkId,
+        (conn, path): (ConnId, PathKey),
+        incoming: bool,
+    ) {
         let (is_plain, mut capabilities) =
             (self.is_plain(kind, id), self.transports.get(kind).capabilities());
         capabilities.zero_copy &= is_plain;
@@ -137,6 +160,9 @@ impl Links {
             may_need_tls: is_plain && kind == TransportKind::Tcp,
             opening_end: None,
             swept: 0,
+            path,
+            cut_short: false,
+            splitter: None,
         });
         self.handshakes += u32::from(incoming);
         self.by_id.insert((kind, id), key);
@@ -163,7 +189,7 @@ impl Links {
             Some(path) => transport.connect_path(key, path),
             None => transport.connect(key),
         };
-        dialled.inspect(|&id| self.insert(kind, id, conn, false))
+        dialled.inspect(|&id| self.insert(kind, id, (conn, protocol.path_key()), false))
     }
 
     /// The path that the port of an incoming link names, which need not have a row.
@@ -181,10 +207,10 @@ impl Links {
     }
 
     /// Gives an incoming TCP link to the connection of the branch that its greeting has named.
-    pub(crate) fn move_to_branch(&mut self, key: LinkKey, conn: ConnId, tos: u8) {
+    pub(crate) fn move_to_branch(&mut self, key: LinkKey, conn: ConnId, path: PathKey) {
         let link = &mut self.rows[key];
-        link.conn = conn;
-        self.transports.get(link.kind).set_tos(link.id, tos);
+        (link.conn, link.path) = (conn, path);
+        self.transports.get(link.kind).set_tos(link.id, path.conn.tos);
     }
 
     /// Turns away an incoming link that has no row.
@@ -216,7 +242,7 @@ impl Links {
         self.rows.remove(key)
     }
 
-    /// One write. After a short one the link is `blocked`.
+    /// One write, of slices that each end where a frame does. After a short one the link is `blocked`.
     #[inline]
     pub(crate) fn write(
         &mut self,
@@ -231,8 +257,13 @@ impl Links {
             true => transport.lend(link.id, slices)?,
             false => transport.write(link.id, slices)?,
         };
+        if !self.traces.is_empty() {
+            self.trace_written(key, slices, written);
+        }
+        let link = &mut self.rows[key];
         link.written += written as u64;
         link.blocked = written < slices.iter().map(|slice| slice.len()).sum();
+        link.cut_short = link.blocked;
         Ok(written)
     }
 

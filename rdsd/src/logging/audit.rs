@@ -1,5 +1,5 @@
-//! The audit log: who bound a reserved port, changed a setting or reset a connection, and who was
-//! denied that. Its records go with the others, whatever `log.level` is.
+//! The audit log: who bound a reserved port, changed a setting, or reset or traced a connection,
+//! and who was denied that. Its records go with the others, whatever `log.level` is.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -25,6 +25,7 @@ pub(crate) enum Action {
     Set,
     Reload,
     Reset,
+    Trace,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display)]

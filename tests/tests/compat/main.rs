@@ -11,3 +11,4 @@ mod packages;
 mod peers;
 mod state;
 mod support;
+mod waits;

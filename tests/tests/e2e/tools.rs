@@ -366,7 +366,9 @@ fn another_user_may_look_and_ping_but_not_change() {
     as_nobody("rds-info", "-n".into()).success();
     as_nobody("rds-ping", format!("-c 1 -W 60 {}", b.address())).success();
     let reset = format!("reset {} {}", a.address(), b.address());
-    for args in [reset, "set log.level=off".into(), "reload".into()] {
+    for args in
+        [reset, format!("trace {}", b.address()), "set log.level=off".into(), "reload".into()]
+    {
         assert_fails(as_nobody("rds-ctl", args), 1, "root");
     }
 }

@@ -160,6 +160,7 @@ pub(crate) fn read(
     inbox.extend(next, pool);
     inbox.expect_long();
     links[key].placing_in = None;
+    links.trace_taken(key, header.bytes());
     let conn = peers.edit(conn_id, txn);
     conn.protocol.handle_frame(link, &header, cx.now);
     conn.protocol.handle_consumed(link, &header);

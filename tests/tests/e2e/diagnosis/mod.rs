@@ -3,6 +3,7 @@
 
 mod black_hole;
 mod names;
+mod trace;
 mod waits;
 
 use rds_tests::{Daemon, run, wait_for};

@@ -3,10 +3,11 @@
 use std::io::ErrorKind;
 use std::thread;
 
+use rds_client::control::{Direction, TraceRecord};
 use rds_client::{MAX_MESSAGE, RdsSocket};
 use rds_proto::DropReason::*;
 use rds_tests::lab::{Lab, v4};
-use rds_tests::{Signal, Traffic, run, sh, wait_until};
+use rds_tests::{Signal, TIMEOUT, Traffic, run, sh, wait_until};
 
 use super::node::{Node, builder};
 use super::{
@@ -40,6 +41,7 @@ fn every_case(device: Device) {
         ("reconnects", &|| faults::reconnects(device)),
         ("requests", &|| requests::keep_running(device)),
         ("operations", &|| operations(device)),
+        ("trace", &|| trace(device)),
         ("pair", &|| one_pair(device)),
         ("reasons", &|| reasons::provoke_all(device)),
     ]);
@@ -52,6 +54,27 @@ fn operations(device: Device) {
     rds_tests::operations::probe(&a, &b);
     assert_eq!(a.link(v4(2), 0).device, device.name());
     assert!(a.lane(v4(2), 0).unwrap().history.iter().all(|drop| !drop.was_up));
+}
+
+/// A message of many fragments is one frame in the trace of each end.
+fn trace(device: Device) {
+    let [a, b] = [1, 2].map(|host| Node::start(builder(device, v4(host))));
+    let traces = [(&a, v4(2), Direction::Out), (&b, v4(1), Direction::In)]
+        .map(|(node, peer, direction)| (node.control().trace(&[peer], None).unwrap(), direction));
+    let (sender, reader, sizes) = (roomy(&a), b.bind(4000), [1, 200_000, 2]);
+    for len in sizes {
+        sender.send_to(&message(len), reader.local_addr().unwrap()).unwrap();
+    }
+    for (mut trace, direction) in traces {
+        let records = std::iter::from_fn(|| trace.recv(Some(TIMEOUT)).unwrap());
+        let messages = records.filter_map(|record| match record {
+            TraceRecord::Frame(frame) if frame.kind == "message" => Some(frame),
+            _ => None,
+        });
+        let seen: Vec<_> = messages.take(3).map(|m| (m.direction, m.len as usize)).collect();
+        assert_eq!(seen, sizes.map(|len| (direction, len)));
+    }
+    assert_eq!(a.link(v4(2), 0).device, device.name());
 }
 
 fn one_pair(device: Device) {
