@@ -16,6 +16,8 @@ mod services;
 mod signals;
 mod socket;
 mod users;
+mod wait_review;
+mod waits;
 mod watch;
 mod watchers;
 

@@ -5,8 +5,6 @@
 //! discarded. The client compares the two totals with its send buffer. Credit is **advanced** when
 //! a message would otherwise hold up others while it waits.
 
-mod waits;
-
 use std::num::NonZeroU64;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -14,7 +12,6 @@ use rds_ipc::Completion;
 use rds_ipc::shm::record::{Extension, Outgoing};
 use rds_ipc::shm::{self, DaemonPage, Record};
 use rds_proto::wire::{MAX_OPERATION_PAYLOAD, MAX_PAYLOAD};
-use waits::Waits;
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::state::{Added, Advance, StateFile, Transaction};
@@ -129,7 +126,6 @@ pub(crate) struct SendQueue {
     pub(crate) pass: u64,
     /// The next commit may let a refused send through.
     pub(crate) made_room: bool,
-    pub(crate) waits: Waits,
     /// The charges ever taken from the ring, and those ever credited.
     taken: u64,
     released: u64,
@@ -146,7 +142,6 @@ impl SendQueue {
             slots: Vec::new(),
             pass: 0,
             made_room: false,
-            waits: Waits::default(),
             taken: page.taken.load(Relaxed),
             released: page.released.load(Relaxed),
             unconfirmed: page.unconfirmed.load(Relaxed),

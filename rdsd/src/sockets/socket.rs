@@ -16,6 +16,7 @@ use zerocopy::FromBytes;
 use super::receive::{self, ReceiveQueue};
 use super::send::SendQueue;
 use super::service::Service;
+use super::waits::Waits;
 use crate::state::{Committed, StateFile, is_underused};
 use crate::table::{ConnId, SocketId};
 
@@ -64,6 +65,8 @@ pub(crate) struct Socket {
     pub(crate) awaited: bool,
     /// Why the daemon could not take its next message.
     pub(crate) stalled: Option<&'static str>,
+    /// What held up its sends at the last look.
+    pub(crate) waits: Waits,
     /// It is from before the host's last boot, so its deadlines have all passed.
     pub(crate) from_earlier_boot: bool,
     /// It has been used since the sweep last found no pages to give back.
@@ -112,6 +115,7 @@ impl Socket {
             congested: false,
             awaited: false,
             stalled: None,
+            waits: Waits::default(),
             from_earlier_boot: false,
             needs_sweep: false,
             signals: Signals::default(),

@@ -21,7 +21,7 @@ pub(super) struct Holdups {
 
 impl Holdups {
     pub(super) fn find(sockets: &Sockets, peers: &Peers) -> Self {
-        let waits = sockets.iter().flat_map(|(_, socket)| socket.send.waits.iter());
+        let waits = sockets.iter().flat_map(|(_, socket)| socket.waits.iter());
         let full: FxHashSet<_> = waits.filter_map(|wait| wait.full_buffer()).collect();
         let mut holdups = Self::default();
         for (_, conn) in peers.iter().filter(|(_, conn)| full.contains(&conn.key().remote)) {
@@ -39,7 +39,7 @@ impl Holdups {
     }
 
     pub(super) fn of(&self, socket: &Socket, calendar: Calendar) -> Vec<SocketWait> {
-        let described = socket.send.waits.iter().map(|wait| {
+        let described = socket.waits.iter().map(|wait| {
             let mut report = wait.outline();
             if let Some((peer, local)) = wait.full_buffer().zip(socket.address) {
                 report.port = self.backlogged.get(&(socket.number, peer)).copied();

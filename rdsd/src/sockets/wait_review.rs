@@ -1,70 +1,17 @@
-//! What keeps each socket from sending, and since when.
+//! Finding out what keeps each socket from sending.
 //!
 //! A client refuses its own sends, in shared memory. So the daemon finds this out afterwards, in
 //! its sweep and before a report, and adds nothing to the path of a message.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rds_ipc::control::{SocketWait, WaitCause};
+use rds_ipc::control::SocketWait;
 use rds_ipc::shm::total_send_limit;
 use rds_proto::Time;
 
-use crate::sockets::{CongestionMaps, Socket, Sockets};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Obstacle {
-    /// A congested port that has refused the socket.
-    Port(SocketAddr),
-    /// One of several congested ports, of which some have.
-    PossiblePort(SocketAddr),
-    /// The send buffer for an address is full.
-    Buffer(IpAddr),
-    /// The socket's total is used up.
-    Total,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Wait {
-    obstacle: Obstacle,
-    /// The first of the reviews in a row that have found it.
-    pub(crate) since: Time,
-}
-
-impl Wait {
-    /// The address whose send buffer is full, if that is the obstacle.
-    pub(crate) fn full_buffer(self) -> Option<IpAddr> {
-        if let Obstacle::Buffer(address) = self.obstacle { Some(address) } else { None }
-    }
-
-    /// The cause and the destination, as far as the socket alone shows them.
-    pub(crate) fn outline(self) -> SocketWait {
-        let mut wait = SocketWait::default();
-        (wait.cause, wait.address, wait.port) = match self.obstacle {
-            Obstacle::Port(to) | Obstacle::PossiblePort(to) => {
-                (WaitCause::CongestedPort, Some(to.ip()), Some(to.port()))
-            }
-            Obstacle::Buffer(address) => (WaitCause::PeerSlow, Some(address), None),
-            Obstacle::Total => (WaitCause::SocketTotal, None, None),
-        };
-        wait.guessed = matches!(self.obstacle, Obstacle::PossiblePort(_));
-        wait
-    }
-}
-
-/// What the last review found for one socket.
-#[derive(Debug, Default)]
-pub(crate) struct Waits {
-    list: Vec<Wait>,
-    /// The count of clearings then.
-    clearings: u64,
-}
-
-impl Waits {
-    pub(crate) fn iter(&self) -> impl Iterator<Item = Wait> + '_ {
-        self.list.iter().copied()
-    }
-}
+use super::waits::{Obstacle, Wait, Waits};
+use super::{CongestionMaps, Socket, Sockets};
 
 impl Sockets {
     /// Brings every socket's [`Waits`] up to date. The pages of an idle socket are left untouched.
@@ -72,7 +19,7 @@ impl Sockets {
         for (id, socket) in &mut self.rows {
             let awaits_port = self.lists.congestion_waiters.contains(id);
             let is_idle = !socket.needs_sweep && socket.send.uncredited() == 0;
-            if is_idle && !awaits_port && socket.send.waits.list.is_empty() {
+            if is_idle && !awaits_port && socket.waits.list.is_empty() {
                 continue;
             }
             let mut found = Vec::new();
@@ -80,7 +27,7 @@ impl Sockets {
                 found = refusing_ports(socket, &self.maps, awaits_port);
                 found.extend(full_buffers(socket).take(SocketWait::LIMIT - found.len()));
             }
-            let waits = &mut socket.send.waits;
+            let waits = &mut socket.waits;
             let continued = |obstacle| {
                 let earlier = waits.iter().find(|wait| wait.obstacle == obstacle);
                 earlier.unwrap_or(Wait { obstacle, since: now })
@@ -94,8 +41,8 @@ impl Sockets {
 /// `awaits_port` says that the socket has asked to be told when a port clears.
 fn refusing_ports(socket: &Socket, maps: &CongestionMaps, awaits_port: bool) -> Vec<Obstacle> {
     // A sender is told when its port clears. If it still wants to send there, it leaves a new note.
-    let cleared = maps.cleared_since(socket.send.waits.clearings);
-    let earlier = socket.send.waits.iter().filter_map(|wait| match wait.obstacle {
+    let cleared = maps.cleared_since(socket.waits.clearings);
+    let earlier = socket.waits.iter().filter_map(|wait| match wait.obstacle {
         Obstacle::Port(to) if awaits_port && cleared >> (to.port() % 64) & 1 == 0 => Some(to),
         _ => None,
     });
