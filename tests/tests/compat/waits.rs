@@ -40,5 +40,7 @@ fn an_old_client_is_shown_with_the_port_that_holds_it_up() {
     // A socket that polls gives its port modulo 64. One that blocks gives nothing.
     let _poller = start(5001, 4001, "polls");
     expect(5001, &[(4001, false)]);
-    expect(5000, &[(4000, true), (4001, true)]);
+    let _latecomer = start(5002, 4002, "blocks");
+    expect(5002, &[(4000, true), (4001, true), (4002, true)]);
+    expect(5000, &[(4000, false)]);
 }
