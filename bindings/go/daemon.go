@@ -13,8 +13,12 @@ import (
 	"time"
 )
 
-// A daemon that takes longer than this over a new socket is stopped or stuck.
-const openTimeout = 10 * time.Second
+const (
+	// A daemon that takes longer than this over a new socket is stopped or stuck.
+	openTimeout = 10 * time.Second
+	// Linux charges a short write as nearly 1 KiB, so its default has room for under 300 of them.
+	streamBuffer = 4 << 20
+)
 
 // A daemon is where an rdsd listens.
 type daemon struct {
@@ -45,6 +49,8 @@ func (d daemon) connect() (*net.UnixConn, error) {
 	if err != nil {
 		return nil, errors.Unwrap(err)
 	}
+	// It only helps speed, so a failure does not matter.
+	stream.SetWriteBuffer(streamBuffer)
 	if d.mustBeOurs {
 		if err := checkOwner(stream); err != nil {
 			stream.Close()

@@ -47,7 +47,7 @@ def close_abandoned(calls: Calls) -> None:
 
     if calls.connection.loop.is_closed():
         calls.connection.release()
-    elif not calls.is_closing:
+    elif not calls.connection.is_closing:
         calls.connection.loop.call_soon_threadsafe(start)
 
 
@@ -105,7 +105,7 @@ class AsyncSocket:
 
     async def sendto(self, data: Data, address: Address) -> int:
         """As `Socket.sendto`."""
-        size = self._calls.try_send(data, address)
+        size = self._connection.try_send(data, address)
         if size is not None:
             return size
         to = await self._resolve(address)
@@ -113,7 +113,7 @@ class AsyncSocket:
 
     async def recvfrom(self) -> tuple[bytes, Address]:
         """As `Socket.recvfrom`."""
-        return self._calls.try_recvfrom() or await _run(
+        return self._connection.try_recvfrom() or await _run(
             self._connection, self._calls.recvfrom(Deadline(self._timeout))
         )
 

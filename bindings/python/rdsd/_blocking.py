@@ -95,7 +95,7 @@ class Socket:
 
         It waits while the send buffer for that host is full, or that port is congested.
         """
-        size = self._calls.try_send(data, address)
+        size = self._connection.try_send(data, address)
         if size is None:
             to = _addresses.resolve(address, self.getsockname())
             size = _run(self._connection, self._calls.send(data, to, Deadline(self._timeout)))
@@ -108,7 +108,7 @@ class Socket:
 
         It passes over notices about peers, and raises `UndeliveredError` for each other notice.
         """
-        return self._calls.try_recvfrom() or _run(
+        return self._connection.try_recvfrom() or _run(
             self._connection, self._calls.recvfrom(Deadline(self._timeout))
         )
 

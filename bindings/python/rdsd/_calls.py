@@ -16,7 +16,7 @@ from typing import Optional, TypeVar, Union
 from . import _addresses, _frames
 from ._addresses import Address
 from ._connection import Connection
-from ._frames import DATAGRAM, MESSAGE_HEAD
+from ._frames import DATAGRAM
 from ._items import Item, Message, PeerChange, UndeliveredError, errno_of
 
 T = TypeVar("T")
@@ -59,10 +59,9 @@ class Calls:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.session = connection.session
-        self.is_closing = False
 
     def _check_open(self) -> None:
-        if self.is_closing:
+        if self.connection.is_closing:
             raise OSError(errno.EBADF, "the socket is closed")
         if self.session.failure:
             raise OSError(*self.session.failure)
@@ -70,24 +69,6 @@ class Calls:
     def _wait(self, deadline: Deadline, cause: str) -> Call[None]:
         yield deadline.left_for(self.connection.outage or cause)
         self._check_open()
-
-    def try_send(self, data: Data, to: Address) -> int | None:
-        """The usual send, to a known address with nothing in the way. None if it is not that."""
-        session, connection = self.session, self.connection
-        with connection.lock:
-            packed = session.known.get(to)
-            if packed is None or connection.unwritten or session.obstacle(to):
-                return None
-            return self._write_message(packed, data)
-
-    def _write_message(self, packed: bytes, data: Data) -> int:
-        self._check_open()
-        frame = _frames.frame(DATAGRAM, packed + data)
-        size, limit = len(frame) - MESSAGE_HEAD, self.session.max_message
-        if size > limit:
-            raise OSError(errno.EMSGSIZE, f"a message of {size} bytes is over the limit of {limit}")
-        self.connection.write(frame)
-        return size
 
     def send(self, data: Data, to: Address, deadline: Deadline) -> Call[int]:
         self._check_open()
@@ -97,30 +78,21 @@ class Calls:
             timeout = COURTESY_TIMEOUT if left is None else min(left, COURTESY_TIMEOUT)
             with suppress(TimeoutError, BlockingIOError):
                 yield from self._ask(Deadline(timeout), "route", to=to[0])
-        packed = self.session.remember(to)
-        while memoryview(data).nbytes <= self.session.max_message:
+        session, size = self.session, memoryview(data).nbytes
+        packed = session.remember(to)
+        while size <= session.max_message:
             busy = "rdsd has yet to read earlier messages" if self.connection.unwritten else None
-            if not (cause := self.session.obstacle(to) or busy):
-                break
+            if not (cause := session.obstacle(to) or busy):
+                self.connection.write(_frames.frame(DATAGRAM, packed + data))
+                return size
             yield from self._wait(deadline, cause)
-        return self._write_message(packed, data)
+        why = f"a message of {size} bytes is over the limit of {session.max_message}"
+        raise OSError(errno.EMSGSIZE, why)
 
     def drain(self, deadline: Deadline) -> Call[None]:
         """Waits, without failing, until the stream has taken all that was sent."""
         while self.connection.unwritten and not deadline.has_passed():
             yield deadline.left()
-
-    def try_recvfrom(self) -> tuple[bytes, Address] | None:
-        """The usual receive, of a message that is waiting."""
-        session = self.session
-        with self.connection.lock:
-            if not session.inbox or type(session.inbox[0]) is not tuple or session.refusals:
-                return None
-            self._check_open()
-            item, report = session.take()
-            if report:
-                self.connection.write(report, numbered=False)
-            return item  # type: ignore[return-value]
 
     def receive(self, deadline: Deadline) -> Call[Item]:
         self._check_open()
@@ -128,9 +100,8 @@ class Calls:
             yield from self._wait(deadline, "no message is waiting")
         if self.session.refusals:
             return self.session.refusals.popleft()
-        item, report = self.session.take()
-        if report:
-            self.connection.write(report, numbered=False)
+        item = self.session.inbox.popleft()
+        self.connection.report_if_due()
         return Message(*item) if isinstance(item, tuple) else item
 
     def recvfrom(self, deadline: Deadline) -> Call[tuple[bytes, Address]]:
@@ -175,9 +146,9 @@ class Calls:
     def close(self, timeout: float | None) -> Call[None]:
         """Waits until the daemon has taken every message, and then for it to free the port."""
         session, connection = self.session, self.connection
-        if self.is_closing:
+        if connection.is_closing:
             return
-        self.is_closing = True
+        connection.is_closing = True
         connection.notify()
         if session.failure:
             return

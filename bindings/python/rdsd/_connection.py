@@ -10,10 +10,14 @@ import threading
 import weakref
 from contextlib import suppress
 
+from ._addresses import Address
 from ._daemon import Opened
+from ._frames import DATAGRAM, LENGTH_SIZE, MESSAGE_HEAD, VERSION, pack_message_head
 from ._session import Session
 
 READ_SIZE = 256 << 10
+# As a plain number, which is quicker to pass than the enum.
+NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 # Seconds between tries to reach a daemon that is away. They double from the first to the last.
 FIRST_RETRY, LAST_RETRY = 0.005, 0.25
 
@@ -34,12 +38,60 @@ class Connection:
         self.unwritten = bytearray()
         # Why nothing can be written, if that is so.
         self.outage: str | None = None
+        self.is_closing = False
         self._daemon = opened.daemon
         self._descriptor: int | None = opened.descriptor
         self._stream: socket.socket | None = opened.stream
         self._retry = FIRST_RETRY
         _open.add(self)
         loop.call_soon_threadsafe(self._watch)
+
+    # The next two are flat, as each call in them would cost a tenth of their time.
+
+    def try_send(self, data: object, to: Address) -> int | None:
+        """The usual send, to a known address with nothing in the way. None if it is not that."""
+        session = self.session
+        with self.lock:
+            packed, stream = session.known.get(to), self._stream
+            if (
+                type(data) is not bytes
+                or not (packed and stream)
+                or (self.unwritten or self.outage or self.is_closing)
+                or (size := len(data)) > session.max_message
+                or session.unconfirmed_bytes >= session.window
+                or (session.blocked and session.obstacle(to))
+            ):
+                return None
+            whole = MESSAGE_HEAD + size
+            frame = pack_message_head(whole - LENGTH_SIZE, VERSION, DATAGRAM, packed) + data
+            try:
+                session.unconfirmed.append(frame)
+                session.unconfirmed_bytes += whole
+                if (sent := self._send(stream, frame)) < whole:
+                    self._write_later(frame[sent:])
+            except BaseException:
+                self._hang_up()
+                raise
+            return size
+
+    def try_recvfrom(self) -> tuple[bytes, Address] | None:
+        """The usual receive, of a message that is waiting."""
+        session = self.session
+        with self.lock:
+            inbox = session.inbox
+            if not inbox or session.refusals or self.is_closing:
+                return None
+            message = inbox[0]
+            if type(message) is not tuple:
+                return None
+            inbox.popleft()
+            if len(inbox) <= session.report_at:
+                self.write(session.report(), numbered=False)
+            return message
+
+    def report_if_due(self) -> None:
+        if len(self.session.inbox) <= self.session.report_at:
+            self.write(self.session.report(), numbered=False)
 
     def write(self, frame: bytes, numbered: bool = True) -> int:
         """Writes a frame as soon as it can, and returns its number."""
@@ -52,17 +104,20 @@ class Connection:
             elif self._stream and not self.outage:
                 sent = self._send(self._stream, frame)
                 if sent < len(frame):
-                    self.unwritten += memoryview(frame)[sent:]
-                    self.loop.call_soon_threadsafe(self._watch)
+                    self._write_later(frame[sent:])
         except BaseException:
             # After Ctrl-C, nobody knows how much was written. Resuming settles that.
             self._hang_up()
             raise
         return number
 
+    def _write_later(self, rest: bytes) -> None:
+        self.unwritten += rest
+        self.loop.call_soon_threadsafe(self._watch)
+
     def _send(self, stream: socket.socket, data: bytes | bytearray) -> int:
         try:
-            return stream.send(data, socket.MSG_NOSIGNAL)
+            return stream.send(data, NO_SIGNAL)
         except BlockingIOError:
             return 0
         except OSError:
@@ -163,6 +218,7 @@ class Connection:
         """In a forked child, which must neither keep the socket open nor disturb its parent."""
         self.lock = threading.RLock()
         self.changed = threading.Condition(self.lock)
+        self.session.detach()
         self.session.failure = errno.EBADF, "the socket belongs to the process that made it"
         if self._stream:
             self._stream.close()

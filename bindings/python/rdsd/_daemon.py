@@ -16,6 +16,8 @@ from ._items import errno_of
 
 # A daemon that takes longer than this over a new socket is stopped or stuck.
 OPEN_TIMEOUT = 10.0
+# Linux charges a short write as nearly 1 KiB, so its default has room for under 300 of them.
+STREAM_BUFFER = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Daemon:
         with ExitStack() as undo:
             stream = undo.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM))
             stream.settimeout(timeout)
+            stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, STREAM_BUFFER)
             stream.connect(self.path)
             credentials = stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
             _, user, _ = struct.unpack("iII", credentials)

@@ -15,6 +15,7 @@ HEAD = struct.Struct("<IBB")
 LENGTH_SIZE = 4
 # The bytes of a message's frame before its payload.
 MESSAGE_HEAD = HEAD.size + _addresses.PACKED.size
+pack_message_head = struct.Struct(f"{HEAD.format}{_addresses.PACKED.size}s").pack
 
 Reply = dict[str, Any]
 

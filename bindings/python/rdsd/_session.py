@@ -12,8 +12,6 @@ from ._addresses import Address
 from ._frames import DATAGRAM, HEAD, LENGTH_SIZE, MESSAGE_HEAD, Reply
 from ._items import PeerChange, Refused, Undelivered, errno_of
 
-# Reading this many bytes is reported to the daemon even though more items wait.
-REPORT_AFTER = 64 << 10
 # How many destinations are remembered.
 MAX_KNOWN = 4096
 # Refusals of a `resume` after which another try may succeed.
@@ -49,7 +47,8 @@ class Session:
 
         self.inbox: deque[Queued] = deque()
         self._received = 0
-        self._unreported_bytes = 0
+        # Reading is reported once the inbox is down to this length.
+        self.report_at = 0
         self._partial = b""
 
     def keep(self, frame: bytes) -> int:
@@ -79,16 +78,9 @@ class Session:
             return "rdsd has yet to take earlier messages"
         return None
 
-    def take(self) -> tuple[Queued, bytes | None]:
-        """The next item, and perhaps a frame to write, which lets the daemon forget what is read."""
-        item = self.inbox.popleft()
-        self._unreported_bytes += MESSAGE_HEAD + (len(item[0]) if type(item) is tuple else 0)
-        if self.inbox and self._unreported_bytes < REPORT_AFTER:
-            return item, None
-        return item, self.report()
-
     def report(self) -> bytes:
-        self._unreported_bytes = 0
+        """The frame that lets the daemon forget what has been read."""
+        self.report_at = 0
         body = b'{"op":"read","items":%d}' % (self._received - len(self.inbox))
         return _frames.frame(_frames.JSON, body)
 
@@ -122,6 +114,8 @@ class Session:
             start = end
         self._partial = data[start:]
         self._received += len(self.inbox) - before
+        if len(self.inbox) > before:
+            self.report_at = len(self.inbox) // 2
 
     def _handle(self, reply: Reply) -> None:
         kind = reply["reply"]
