@@ -97,7 +97,7 @@ fn a_reader_on_the_same_host_is_named_and_a_sender_that_gave_up_is_forgotten() {
 
 #[test]
 fn a_full_send_buffer_is_put_down_to_its_cause() {
-    let [near, mut far] =
+    let [mut near, mut far] =
         [(); 2].map(|()| Daemon::builder().set("heartbeat.timeout", "1h").start());
     let (reader, absent) = (far.bind(4000), address());
     let [lost, small, large] = [(); 3].map(|()| near.bind(0));
@@ -115,6 +115,9 @@ fn a_full_send_buffer_is_put_down_to_its_cause() {
         fill(|message| socket.try_send_to(message, to.into()), SendError::Full);
         expect_wait(&near, address_of(socket), &text, wanted);
     }
+    near.kill();
+    near.launch();
+    expect_wait(&near, address_of(&lost), "is down", ("peer_down", Some(absent), None));
     far.signal(Signal::SIGCONT);
     lost.cancel_all().unwrap();
     wait_until("nothing to wait", || !overview(&near).contains("Waiting:"));
