@@ -1,6 +1,7 @@
 //! `rds-ctl trace`.
 
 use std::net::IpAddr;
+use std::time::Instant;
 
 use rds_client::control::{Direction, TraceRecord, TracedFrame};
 use rds_client::{RdsSocket, Trace};
@@ -9,12 +10,19 @@ use rds_tests::{Daemon, Process, TIMEOUT, address, address_pair};
 
 use crate::support::{address_of, bytes, receive};
 
+/// Heartbeats keep a trace going for ever, so the time limit is for the whole wait.
+#[track_caller]
+fn next(trace: &mut Trace, start: Instant) -> TraceRecord {
+    let left = TIMEOUT.checked_sub(start.elapsed());
+    left.and_then(|left| trace.recv(Some(left)).unwrap()).expect("the record has not come")
+}
+
 /// What the trace has, up to and including the first frame that `is_last` picks.
 #[track_caller]
 fn records_until(trace: &mut Trace, is_last: impl Fn(&TracedFrame) -> bool) -> Vec<TraceRecord> {
-    let mut records = Vec::new();
+    let (mut records, began) = (Vec::new(), Instant::now());
     while !matches!(records.last(), Some(TraceRecord::Frame(frame)) if is_last(frame)) {
-        records.push(trace.recv(Some(TIMEOUT)).unwrap().expect("the trace has dried up"));
+        records.push(next(trace, began));
     }
     records
 }
@@ -41,7 +49,7 @@ fn under_tls_each_end_traces_the_headers_that_the_other_does() {
     let [a, b, other] = [lower, higher, address()].map(|at| authority.start(patient(), at));
     let mut traces = [start(&a, higher, None), start(&b, lower, None)];
     let (sender, reader, bystander) = (a.bind(4000), b.bind(4001), other.bind(4002));
-    // The long ones are cut across writes, and placed straight in the reader's ring.
+    // The long ones are cut across writes, and most often placed straight in the reader's ring.
     let sizes = [0, 100, 1 << 20, 5000, 300_000, 7];
     for len in sizes {
         pass(&sender, &bystander, 1);
@@ -107,9 +115,9 @@ fn a_reader_that_stalls_holds_nothing_up_and_is_told_what_it_missed() {
     assert!(ended.recv(Some(TIMEOUT)).unwrap().is_some());
     drop(ended);
 
-    let (mut kept, mut skipped) = (0, 0);
+    let (mut kept, mut skipped, began) = (0, 0, Instant::now());
     while skipped == 0 {
-        match stalled.recv(Some(TIMEOUT)).unwrap().unwrap() {
+        match next(&mut stalled, began) {
             TraceRecord::Skipped { frames, .. } => skipped = frames,
             _ => kept += 1,
         }

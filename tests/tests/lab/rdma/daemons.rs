@@ -66,7 +66,7 @@ fn trace(device: Device) {
         sender.send_to(&message(len), reader.local_addr().unwrap()).unwrap();
     }
     for (mut trace, direction) in traces {
-        let records = std::iter::from_fn(|| trace.recv(Some(TIMEOUT)).unwrap());
+        let records = std::iter::from_fn(|| trace.recv(Some(TIMEOUT)).unwrap()).take(200);
         let messages = records.filter_map(|record| match record {
             TraceRecord::Frame(frame) if frame.kind == "message" => Some(frame),
             _ => None,
