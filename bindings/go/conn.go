@@ -20,7 +20,9 @@ type Conn struct {
 	// Its lock guards what follows too.
 	link                        *link
 	readDeadline, writeDeadline deadline
-	closed                      bool
+	// The latest request to hear of a flush.
+	flushFrame uint64
+	closed     bool
 }
 
 var _ net.PacketConn = (*Conn)(nil)
@@ -142,7 +144,7 @@ func (c *Conn) send(payload []byte, to Addr) error {
 	if !l.known[to.Addr()] && l.outage == "" {
 		// Without an answer the message goes anyway, and a refusal comes as a notice.
 		err := c.ask(request{"op": "route", "to": to.Addr()}, courtesyTimeout, limit)
-		if err != nil && !os.IsTimeout(err) {
+		if err != nil && (!os.IsTimeout(err) || limit.passed()) {
 			return err
 		}
 		l.remember(to.Addr())
@@ -237,7 +239,11 @@ func (c *Conn) next() (queued, error) {
 func (c *Conn) Flush() error {
 	return c.do("flush", nil, func() error {
 		l := c.link
-		l.write(l.keepRequest(request{"op": "watch_flush"}))
+		// A caller that polls must get the answer to its earlier request.
+		if c.flushFrame != l.written {
+			l.write(l.keepRequest(request{"op": "watch_flush"}))
+			c.flushFrame = l.written
+		}
 		for frame := l.written; l.flushed < frame; {
 			if err := c.wait(&c.writeDeadline, "messages are unacknowledged"); err != nil {
 				return err

@@ -41,7 +41,7 @@ def close_abandoned(calls: Calls) -> None:
     """Closes a socket that was collected as garbage, on its loop."""
 
     def start() -> None:
-        task = asyncio.create_task(_run(calls.connection, calls.close(None)))
+        task = asyncio.create_task(_run(calls.connection, calls.close()))
         _closing.add(task)
         task.add_done_callback(_closing.remove)
 
@@ -151,7 +151,7 @@ class AsyncSocket:
 
     async def close(self) -> None:
         """As `Socket.close`."""
-        await _run(self._connection, self._calls.close(self._timeout))
+        await _run(self._connection, self._calls.close())
 
     async def __aenter__(self) -> AsyncSocket:
         return self

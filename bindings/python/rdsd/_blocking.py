@@ -17,7 +17,7 @@ from ._connection import Connection
 from ._items import Item
 
 _starting = threading.Lock()
-_unclosed: weakref.WeakSet[Calls] = weakref.WeakSet()
+_all_calls: weakref.WeakSet[Calls] = weakref.WeakSet()
 
 
 @functools.cache
@@ -41,11 +41,12 @@ def _run(connection: Connection, call: Call[T]) -> T:
 
 
 @atexit.register
-def _close_all() -> None:
+def _settle_all() -> None:
+    """The sockets stay open, as other threads may still wait in them."""
     failures = []
-    for calls in list(_unclosed):
+    for calls in list(_all_calls):
         try:
-            _run(calls.connection, calls.close(None))
+            _run(calls.connection, calls.settle())
         except OSError as error:
             failures.append(error)
     if failures:
@@ -71,7 +72,7 @@ class Socket:
             loop = _loop_of(os.getpid())
         self._connection = Connection(_daemon.open_socket(address, daemon), loop)
         self._calls = Calls(self._connection)
-        _unclosed.add(self._calls)
+        _all_calls.add(self._calls)
         weakref.finalize(self, close_abandoned, self._calls).atexit = False
 
     def getsockname(self) -> Address:
@@ -79,7 +80,7 @@ class Socket:
         return self._calls.session.address
 
     def settimeout(self, timeout: float | None) -> None:
-        """Limits how long a send, receive, flush or close waits, in seconds.
+        """Limits how long a send, receive or flush waits, in seconds.
 
         After that it raises `TimeoutError`, and nothing was sent or received. With 0 it raises
         `BlockingIOError` instead of waiting. With None it waits for ever.
@@ -144,7 +145,7 @@ class Socket:
 
     def close(self) -> None:
         """Frees the port, once the daemon has all that was sent. That is still delivered."""
-        _run(self._connection, self._calls.close(self._timeout))
+        _run(self._connection, self._calls.close())
 
     def __enter__(self) -> Socket:
         return self

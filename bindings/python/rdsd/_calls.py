@@ -59,6 +59,8 @@ class Calls:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.session = connection.session
+        self._flush_frame = -1
+        self._is_closed = False
 
     def _check_open(self) -> None:
         if self.connection.is_closing:
@@ -72,13 +74,9 @@ class Calls:
 
     def send(self, data: Data, to: Address, deadline: Deadline) -> Call[int]:
         self._check_open()
-        if to not in self.session.known and not self.connection.outage:
-            # Without an answer the message goes anyway, and a refusal comes as a notice.
-            left = deadline.left()
-            timeout = COURTESY_TIMEOUT if left is None else min(left, COURTESY_TIMEOUT)
-            with suppress(TimeoutError, BlockingIOError):
-                yield from self._ask(Deadline(timeout), "route", to=to[0])
         session, size = self.session, memoryview(data).nbytes
+        if to not in session.known:
+            yield from self._check_route(to[0], deadline)
         packed = session.remember(to)
         while size <= session.max_message:
             busy = "rdsd has yet to read earlier messages" if self.connection.unwritten else None
@@ -88,6 +86,16 @@ class Calls:
             yield from self._wait(deadline, cause)
         why = f"a message of {size} bytes is over the limit of {session.max_message}"
         raise OSError(errno.EMSGSIZE, why)
+
+    def _check_route(self, host: str, deadline: Deadline) -> Call[None]:
+        """Without an answer in time, the last one counts. If there is none, the host may do."""
+        session, left = self.session, deadline.left()
+        if not self.connection.outage and session.unconfirmed_bytes < session.window:
+            timeout = COURTESY_TIMEOUT if left is None else min(left, COURTESY_TIMEOUT)
+            with suppress(TimeoutError, BlockingIOError):
+                yield from self._ask(Deadline(timeout), "route", to=host)
+        if host in session.barred:
+            raise OSError(*session.barred[host])
 
     def drain(self, deadline: Deadline) -> Call[None]:
         """Waits, without failing, until the stream has taken all that was sent."""
@@ -114,7 +122,10 @@ class Calls:
 
     def flush(self, deadline: Deadline) -> Call[None]:
         self._check_open()
-        number = self.connection.write(_frames.request("watch_flush"))
+        # A caller that polls must get the answer to its earlier request.
+        if self._flush_frame != self.session.last_frame():
+            self._flush_frame = self.connection.write(_frames.request("watch_flush"))
+        number = self._flush_frame
         while self.session.flushed < number:
             yield from self._wait(deadline, "messages are unacknowledged")
         if self.session.refusals:
@@ -143,28 +154,36 @@ class Calls:
             raise ValueError(f"an expiry is None or a number of seconds above 0, not {seconds!r}")
         return self.request("set_options", expiry_ms=math.ceil((seconds or 0) * 1000))
 
-    def close(self, timeout: float | None) -> Call[None]:
-        """Waits until the daemon has taken every message, and then for it to free the port."""
+    def settle(self) -> Call[None]:
+        """Tells the daemon what was read, and waits until it has all that was sent so far."""
+        self.connection.write(self.session.report(), numbered=False)
+        yield from self._await_messages()
+
+    def _await_messages(self) -> Call[None]:
+        session, connection = self.session, self.connection
+        last, deadline = session.last_frame(), Deadline(RESTART_TIMEOUT)
+        while not self._is_closed and (count := session.unconfirmed_messages(last)):
+            lost = f"{count} messages may be lost, as"
+            if session.failure:
+                raise OSError(session.failure[0], f"{lost} {session.failure[1]}")
+            yield deadline.left_for(f"{lost} {connection.outage or 'rdsd has not answered'}")
+
+    def close(self) -> Call[None]:
+        """Waits until the daemon has every message, and then for it to free the port."""
         session, connection = self.session, self.connection
         if connection.is_closing:
             return
         connection.is_closing = True
         connection.notify()
-        if session.failure:
-            return
-        connection.write(session.report(), numbered=False)
-        number = connection.write(_frames.request("close"))
         try:
-            deadline = Deadline(timeout or RESTART_TIMEOUT)
-            while count := session.unconfirmed_messages():
-                if session.failure:
-                    raise OSError(*session.failure)
-                cause = connection.outage or "rdsd has not answered"
-                yield deadline.left_for(f"{count} messages may be lost, as {cause}")
+            connection.write(session.report(), numbered=False)
+            number = connection.write(_frames.request("close"))
+            yield from self._await_messages()
             deadline = Deadline(COURTESY_TIMEOUT)
             while session.confirmed < number and not (connection.outage or deadline.has_passed()):
                 yield deadline.left()
         finally:
+            self._is_closed = True
             connection.release()
         if session.refusals:
             raise UndeliveredError(session.refusals[0])

@@ -218,7 +218,10 @@ class Connection:
         """In a forked child, which must neither keep the socket open nor disturb its parent."""
         self.lock = threading.RLock()
         self.changed = threading.Condition(self.lock)
+        self.outage = "this process was forked"
         self.session.detach()
+        self.session.unconfirmed.clear()
+        self.session.refusals.clear()
         self.session.failure = errno.EBADF, "the socket belongs to the process that made it"
         if self._stream:
             self._stream.close()

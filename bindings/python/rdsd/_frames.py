@@ -26,3 +26,7 @@ def frame(kind: int, body: bytes) -> bytes:
 
 def request(op: str, **fields: object) -> bytes:
     return frame(JSON, json.dumps({"op": op, **fields}).encode())
+
+
+def is_message(whole: bytes) -> bool:
+    return whole[HEAD.size - 1] == DATAGRAM

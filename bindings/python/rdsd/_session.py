@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import itertools
 import json
 from collections import deque
 from typing import Optional, Union
@@ -44,6 +45,8 @@ class Session:
         self.blocked: set[Scope] = set()
         # The destinations that the daemon is known to take, in their packed form.
         self.known: dict[Address, bytes] = {}
+        # The hosts that it was last heard to refuse, each with an errno and text.
+        self.barred: dict[str, tuple[int, str]] = {}
 
         self.inbox: deque[Queued] = deque()
         self._received = 0
@@ -55,10 +58,14 @@ class Session:
         """Numbers a frame that is about to be written."""
         self.unconfirmed.append(frame)
         self.unconfirmed_bytes += len(frame)
+        return self.last_frame()
+
+    def last_frame(self) -> int:
         return self.confirmed + len(self.unconfirmed)
 
-    def unconfirmed_messages(self) -> int:
-        return sum(frame[HEAD.size - 1] == DATAGRAM for frame in self.unconfirmed)
+    def unconfirmed_messages(self, last_frame: int) -> int:
+        frames = itertools.islice(self.unconfirmed, max(last_frame - self.confirmed, 0))
+        return sum(map(_frames.is_message, frames))
 
     def remember(self, to: Address) -> bytes:
         if len(self.known) >= MAX_KNOWN:
@@ -152,5 +159,15 @@ class Session:
             self.refusals.append(Refused(to, frame[MESSAGE_HEAD:], reply["code"], reply["message"]))
             # The next send there then asks first, and fails by itself.
             self.known.pop(to, None)
-        elif frame and self.confirmed in self.replies:
-            self.replies[self.confirmed] = reply
+        elif frame and not _frames.is_message(frame):
+            if self.confirmed in self.replies:
+                self.replies[self.confirmed] = reply
+            if (request := json.loads(frame[HEAD.size :]))["op"] == "route":
+                self._note_route(request["to"], reply)
+
+    def _note_route(self, host: str, reply: Reply) -> None:
+        self.barred.pop(host, None)
+        if reply["reply"] == "refused":
+            if len(self.barred) >= MAX_KNOWN:
+                self.barred.clear()
+            self.barred[host] = errno_of(reply["code"]), reply["message"]

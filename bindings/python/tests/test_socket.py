@@ -16,6 +16,7 @@ import threading
 import time
 import unittest
 from pathlib import Path
+from unittest import mock
 
 import rdsd
 
@@ -153,22 +154,43 @@ class Blocking(WithDaemon):
 
     def test_the_interpreter_does_not_exit_before_the_daemon_has_what_was_sent(self):
         server = self.bind()
-        script = f"""if True:
-            import rdsd
-            sock = rdsd.Socket(({HOST!r}, 0))
-            print(flush=True)
-            input()
-            sock.sendto(b"last words", {server.getsockname()!r})
-            print(flush=True)
-            """
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with subprocess.Popen([sys.executable, "-c", script], bufsize=0, **pipes) as child:
-            child.stdout.readline()
-            self.kill()
-            child.stdin.write(b"\n")
-            child.stdout.readline()
-            self.launch()
-            self.assertEqual(server.recvfrom()[0], b"last words")
+        for ending in ("pass", "del sock; time.sleep(0.05)"):
+            script = f"""if True:
+                import rdsd, threading, time
+                sock, idle = rdsd.Socket(({HOST!r}, 0)), rdsd.Socket(({HOST!r}, 0))
+                threading.Thread(target=idle.recvfrom, daemon=True).start()
+                print(flush=True)
+                input()
+                sock.sendto(b"last words", {server.getsockname()!r})
+                {ending}
+                print(flush=True)
+                """
+            pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+            with subprocess.Popen([sys.executable, "-c", script], bufsize=0, **pipes) as child:
+                child.stdout.readline()
+                self.kill()
+                child.stdin.write(b"\n")
+                child.stdout.readline()
+                self.assertRaises(subprocess.TimeoutExpired, child.wait, 0.2)
+                self.launch()
+                self.assertEqual(server.recvfrom()[0], b"last words")
+                self.assertEqual(child.stderr.read(), b"")
+
+    def test_a_socket_that_never_waits_can_flush_and_hears_of_a_barred_host(self):
+        sock = self.bind()
+        sock.sendto(b"", sock.getsockname())
+        sock.settimeout(0)
+
+        def outcome(call, *arguments):
+            try:
+                call(*arguments)
+            except OSError as error:
+                return error.errno
+            return 0
+
+        wait_until(lambda: outcome(sock.flush) == 0)
+        wait_until(lambda: outcome(sock.sendto, b"", ("::1", 9)) == errno.EHOSTUNREACH)
+        self.assertRaisesRegex(rdsd.UndeliveredError, r"\[::1\]:9 was refused", sock.close)
 
     def test_an_outage_is_named_and_so_is_what_a_close_leaves_behind(self):
         sock = self.bind()
@@ -176,14 +198,17 @@ class Blocking(WithDaemon):
         sock.settimeout(0.3)
         self.assertRaisesRegex(TimeoutError, f"rdsd is away from {self.path}", sock.recvfrom)
         sock.sendto(b"", sock.getsockname())
-        self.assertRaisesRegex(TimeoutError, "1 messages may be lost", sock.close)
+        with mock.patch("rdsd._calls.RESTART_TIMEOUT", 0.1):
+            self.assertRaisesRegex(TimeoutError, "1 messages may be lost", sock.close)
 
     def test_a_socket_whose_state_is_lost_says_so(self):
         sock = self.bind()
         self.kill()
+        sock.sendto(b"", sock.getsockname())
         subprocess.run(["rm", "-r", f"{self.path}.state"], check=True)
         self.launch()
         self.assertRaisesRegex(ConnectionAbortedError, "rdsd has lost this socket", sock.recvfrom)
+        self.assertRaisesRegex(ConnectionAbortedError, "1 messages may be lost", sock.close)
 
     def test_a_late_refusal_gives_the_message_back(self):
         sock, barred = self.bind(), ("127.0.0.254", 9)

@@ -3,6 +3,11 @@
 use std::io::Read;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::panic::catch_unwind;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+use std::time::Duration;
 
 use rds_client::control::{receive_with_descriptors, send_with_descriptors};
 use rds_tests::{Daemon, address, wait_for, wait_until};
@@ -98,6 +103,30 @@ fn a_frame_that_the_daemon_never_read_is_taken_after_one_that_it_refused() {
     crash(&mut daemon);
     resume(&daemon, &socket, 2, 0).send(WAIT, b"third", to);
     assert_eq!([receive(&other), receive(&other)], [b"first", b"third"]);
+}
+
+#[test]
+fn a_confirmation_comes_amid_reads_and_names_no_frame_that_is_yet_to_be_written_again() {
+    let daemon = Daemon::start();
+    let ((plain, _, socket), other) = (open(&daemon, json!({})), daemon.bind(0));
+    (0..3).for_each(|number| plain.send(WAIT, &bytes(1024, number), address_of(&other)));
+    drain(&other, 3);
+    drop(plain);
+    let plain = resume(&daemon, &socket, 0, 0);
+    assert_eq!(plain.reply()["reply"], "flushed");
+    plain.send(WAIT, &bytes(1024, 0), address_of(&other));
+    let answered = AtomicBool::new(false);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            while !answered.load(Relaxed) {
+                plain.request(json!({"op": "read", "items": 0}));
+                thread::sleep(Duration::from_millis(1));
+            }
+        });
+        let confirmation = catch_unwind(|| plain.reply());
+        answered.store(true, Relaxed);
+        assert_eq!(confirmation.unwrap()["frame"], 1);
+    });
 }
 
 #[test]

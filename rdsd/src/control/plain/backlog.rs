@@ -94,6 +94,10 @@ impl Backlog {
         Self { steps: VecDeque::new(), size: 0, last_frame, is_resumable }
     }
 
+    pub(super) fn last_frame(&self) -> u64 {
+        self.last_frame
+    }
+
     /// The next step, from here or else from `input`, if all of its frame has been read.
     pub(super) fn next<'a>(&mut self, input: &'a mut Input) -> Option<Step<'a>> {
         let Some(step) = self.steps.pop_front() else { return self.parse(input) };

@@ -11,6 +11,7 @@ use std::time::Duration;
 use rds_ipc::control::{Refusal, RefusalCode};
 use rds_ipc::{Blocked, Proxy, SendError};
 use tokio::io::Interest;
+use tokio::time::Instant;
 
 use super::super::stream::{Input, Stream};
 use super::backlog::{Action, Backlog, Step};
@@ -23,7 +24,7 @@ use super::watches::Watches;
 /// How long a frame waits before those behind it are read ahead. That copies them, which a stream
 /// that only waits for its acknowledgements should not pay for.
 const READ_AHEAD_DELAY: Duration = Duration::from_millis(50);
-/// The last messages of a burst are confirmed after this long. Doing so at once would wake the
+/// A few messages are confirmed after this long. Doing so at once would wake the
 /// client once more in each round trip.
 const CONFIRM_DELAY: Duration = Duration::from_millis(10);
 /// The bytes of a message's frame before its payload.
@@ -38,10 +39,12 @@ pub(super) struct Frames<'a> {
     confirmed: u64,
     /// The bytes of the messages since the last reply.
     unconfirmed: Cell<u64>,
+    /// When those get a reply regardless.
+    confirm_at: Cell<Instant>,
     /// The address of the last message, whose route need not be checked again.
     checked_peer: Cell<Option<IpAddr>>,
     /// When the client was found to have hung up.
-    hung_up_at: OnceCell<tokio::time::Instant>,
+    hung_up_at: OnceCell<Instant>,
 }
 
 impl<'a> Frames<'a> {
@@ -61,6 +64,7 @@ impl<'a> Frames<'a> {
             watches,
             confirmed,
             unconfirmed,
+            confirm_at: Cell::new(Instant::now()),
             checked_peer,
             hung_up_at,
         }
@@ -72,12 +76,12 @@ impl<'a> Frames<'a> {
         loop {
             tokio::task::consume_budget().await;
             let Some(step) = backlog.next(&mut input) else {
-                let quiet = async { tokio::time::sleep(CONFIRM_DELAY).await };
+                let due = async { tokio::time::sleep_until(self.confirm_at.get()).await };
                 tokio::select! {
                     biased;
                     () = backlog.read_more(self.stream, &mut input) => {}
-                    () = quiet, if self.unconfirmed.get() > 0 => {
-                        self.conclude(self.session.frames_done.get(), None, 0, Ok(())).await;
+                    () = due, if self.unconfirmed.get() > 0 => {
+                        self.conclude(backlog.last_frame(), None, 0, Ok(())).await;
                     }
                 }
                 continue;
@@ -132,6 +136,9 @@ impl<'a> Frames<'a> {
             let obstacle = self.session.proxy.borrow().obstacle(to);
             if let Some(blocked) = obstacle {
                 self.watches.block(blocked).await;
+            }
+            if self.unconfirmed.get() == 0 {
+                self.confirm_at.set(Instant::now() + CONFIRM_DELAY);
             }
             self.unconfirmed.update(|bytes| bytes + size as u64);
             let window = Limits::of(&self.session.proxy.borrow()).window;
@@ -235,7 +242,7 @@ impl<'a> Frames<'a> {
     async fn linger_expired(&self) {
         hangup(self.stream).await;
         let linger = self.session.engine.with(|engine| engine.config().socket.linger);
-        let since = *self.hung_up_at.get_or_init(tokio::time::Instant::now);
+        let since = *self.hung_up_at.get_or_init(Instant::now);
         tokio::time::sleep_until(since + linger).await;
     }
 

@@ -150,11 +150,12 @@ impl Started {
             is_closed = frames.handle(input) => is_closed,
             never = delivery.forward() => match never {},
             never = watches.report() => match never {},
-            () = session.until(|proxy| proxy.is_cut_off().then_some(())) => {
+            // Said in here, so that a message that is half written is finished first.
+            () = async {
+                session.until(|proxy| proxy.is_cut_off().then_some(())).await;
                 let why = "rdsd has cut this socket off; its log says why";
                 session.reply(stream, &Answer::fatal(RefusalCode::UnknownSocket.because(why))).await;
-                true
-            }
+            } => true,
         };
         let close = is_closed || !session.is_resumable;
         session.engine.with(|engine| engine.detach_proxy(session.number, close));
