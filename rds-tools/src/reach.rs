@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
+use nix::ifaddrs::getifaddrs;
 use rds_client::control::ConnectionState;
 use rds_client::{Daemon, RdsSocket};
 
@@ -127,7 +128,7 @@ impl Reach {
     fn is_own(&self, address: IpAddr) -> bool {
         let is_shared = address.is_loopback() && self.served.iter().all(IpAddr::is_loopback);
         let is_localhost = address == Ipv4Addr::LOCALHOST || address == Ipv6Addr::LOCALHOST;
-        is_localhost || !is_shared && UdpSocket::bind((address, 0)).is_ok()
+        is_localhost || !is_shared && (address.is_loopback() || is_on_an_interface(address))
     }
 
     /// Why `peer` does not answer, if that is because it is this host's and is not served.
@@ -140,4 +141,13 @@ impl Reach {
             )
         })
     }
+}
+
+/// Binding the address would not tell, as `ip_nonlocal_bind` lets any be bound.
+fn is_on_an_interface(address: IpAddr) -> bool {
+    let mut all = getifaddrs().into_iter().flatten().filter_map(|entry| entry.address);
+    all.any(|own| match address {
+        IpAddr::V4(v4) => own.as_sockaddr_in().is_some_and(|own| own.ip() == v4),
+        IpAddr::V6(v6) => own.as_sockaddr_in6().is_some_and(|own| own.ip() == v6),
+    })
 }

@@ -4,6 +4,7 @@ use rds_ipc::shm::{MAX_DESTINATIONS, Routes};
 use rds_proto::connection::{Connection, Durable, Peer, PeerFeatures, Settings};
 use rds_proto::{DropReason, Failure, PathKey, TransportKind};
 
+use super::drops;
 use crate::config::Config;
 use crate::datapath::{Context, Tables, backlog, backpressure, commit, commit_if_full, grants};
 use crate::state::{Log, Txn};
@@ -74,10 +75,7 @@ pub(super) fn change_transport(
     grants::void(&mut tables.sockets, &mut tables.peers, id, cx.now);
     let (key, old) = (tables.peers[id].path_key(), tables.peers[id].protocol());
     let (mut durable, features) = (*old.durable(), old.features());
-    if kind == TransportKind::Loop && durable.peer != Peer::Unknown {
-        // The peer's address has come to this host, and its old count means nothing here.
-        (durable.peer, durable.next_rx) = (Peer::Unknown, 0);
-    }
+    fit_sequences(tables, txn, cx, (key, kind), &mut durable);
     let mut protocol = state_machine(tables, cx, (key, kind), durable, features);
     tables.peers[id].backlogs().ports().for_each(|port| protocol.recall_no_room(port));
     protocol.want(cx.now);
@@ -87,6 +85,31 @@ pub(super) fn change_transport(
     tables.peers.pending.add(id);
     tables.sockets.forget_routes(key.conn);
     commit(tables, txn, cx);
+}
+
+/// A same-host connection counts its own messages. So while a peer's address is on this host, what
+/// was received from that peer is kept in a retired file: if the address goes back, the peer sends
+/// again what it has not seen acknowledged.
+pub(super) fn fit_sequences(
+    tables: &mut Tables,
+    txn: &mut Txn,
+    cx: &mut Context,
+    (key, kind): (PathKey, TransportKind),
+    durable: &mut Durable,
+) {
+    let (retired, knows_peer) = (&mut tables.peers.retired, durable.peer != Peer::Unknown);
+    if kind == TransportKind::Loop && knows_peer {
+        match Log::create_retired(&cx.folder, txn.journal().take_number(), key, durable) {
+            Ok(log) => retired.keep(key, &log, cx.config.limits.connections as usize, &cx.folder),
+            Err(error) => _ = drops::out_of_resources(cx, "keep a peer's sequences", &error),
+        }
+        (durable.peer, durable.next_rx) = (Peer::Unknown, 0);
+    } else if kind != TransportKind::Loop
+        && !knows_peer
+        && let Some(Durable { peer, peer_generation, next_rx, .. }) = retired.peek(key, &cx.folder)
+    {
+        *durable = Durable { peer, peer_generation, next_rx, ..*durable };
+    }
 }
 
 /// What becomes of the sequence numbers of a connection that is removed.

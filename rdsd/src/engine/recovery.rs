@@ -164,7 +164,12 @@ fn take_log(
         && !log.has_note(Note::ReportedDown)
         && (durable.peer == Peer::Unknown || carrier(tables, cx, key) == Some(TransportKind::Loop))
     {
-        cx.folder.remove(log.id());
+        if durable.peer == Peer::Unknown || found.rebooted {
+            cx.folder.remove(log.id());
+        } else {
+            // The peer's address has come to this host, and may go back.
+            tables.peers.retired.keep(key, &log, cx.config.limits.connections as usize, &cx.folder);
+        }
     } else {
         let id = take_connection(tables, txn, cx, (log, key, durable), found.rebooted)?;
         found.note_charges(tables.peers[id].log());
@@ -221,13 +226,6 @@ fn take_connection(
 ) -> io::Result<ConnId> {
     let (listeners, carrier) = (&tables.links.listeners, carrier(tables, cx, key));
     let same_host = carrier == Some(TransportKind::Loop);
-    if same_host && durable.peer != Peer::Unknown {
-        // The peer's address has come to this host, and its old count means nothing here.
-        (durable.peer, durable.next_rx) = (Peer::Unknown, 0);
-    }
-    if same_host && durable.next_rx > durable.next_tx {
-        return Err(damaged("it has delivered more than it has sent"));
-    }
     if rebooted {
         // A disk may have missed the last changes, so no peer may trust these sequences.
         (durable.generation, durable.synchronised) = (cx.random.u32(1..), false);
@@ -236,6 +234,10 @@ fn take_connection(
     // it cannot connect.
     let served = listeners.serving(key.conn.local).filter(|&kind| kind != TransportKind::Loop);
     let kind = carrier.or(served).unwrap_or(cx.config.transport);
+    connections::fit_sequences(tables, txn, cx, (key, kind), &mut durable);
+    if same_host && durable.next_rx > durable.next_tx {
+        return Err(damaged("it has delivered more than it has sent"));
+    }
     let id = connections::insert(tables, cx, (key, kind), durable, log);
     let protocol = tables.peers.edit(id, txn).protocol;
     if durable.peer != Peer::Unknown {

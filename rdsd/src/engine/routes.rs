@@ -105,11 +105,12 @@ fn find_or_make(
         key.conn.remote,
         &cx.config.peers,
     )?;
-    if kind == TransportKind::Loop {
-        // The sequences that a peer had mean nothing now that its address is this host's.
-        tables.peers.retired.discard(key, &cx.folder);
-    }
-    let made = tables.peers.retired.revive(key, &cx.folder).transpose().unwrap_or_else(|| {
+    // What was kept of a peer is of no use while its address is this host's.
+    let kept = match kind {
+        TransportKind::Loop => None,
+        _ => tables.peers.retired.revive(key, &cx.folder).transpose(),
+    };
+    let made = kept.unwrap_or_else(|| {
         let durable = Durable::new(cx.random.u32(..));
         Ok((Log::create_for_path(&cx.folder, txn.journal().take_number(), key, &durable)?, durable))
     });

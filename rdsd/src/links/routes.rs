@@ -58,7 +58,14 @@ impl Listeners {
 
     /// What an operator should see to.
     pub(crate) fn problem(&self) -> Option<String> {
-        Some(self.idle_interfaces.join("; ")).filter(|text| !text.is_empty())
+        let held = self.served.with_origin(Origin::Gone).map(|address| {
+            format!(
+                "{address} has left this host, but its sockets have not closed; until they do, \
+                 messages for it stay here, and no other host is reached at it"
+            )
+        });
+        let all: Vec<_> = self.idle_interfaces.iter().cloned().chain(held).collect();
+        (!all.is_empty()).then(|| all.join("; "))
     }
 
     pub(crate) fn get(&self, address: IpAddr) -> Option<&Listener> {

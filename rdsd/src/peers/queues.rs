@@ -29,6 +29,11 @@ impl Conn {
         !(self.log().is_empty() && self.backlogs().is_empty())
     }
 
+    /// Whether any of those is from a socket, and not one of the daemon's own answers.
+    pub(crate) fn has_messages_of_sockets(&self) -> bool {
+        self.segments().any(|(_, segment)| segment.origin().is_some_and(|from| from.socket != 0))
+    }
+
     /// Bytes of frames for a port that may go into the log now.
     #[inline]
     pub(crate) fn room(&self, port: u16) -> usize {

@@ -30,8 +30,14 @@ impl Retired {
         }
     }
 
-    pub(crate) fn discard(&mut self, key: PathKey, folder: &Folder) {
+    fn discard(&mut self, key: PathKey, folder: &Folder) {
         self.files.remove(&key).inspect(|&(_, file)| folder.remove(file));
+    }
+
+    /// The sequences that were kept for a connection. The file stays.
+    pub(crate) fn peek(&self, key: PathKey, folder: &Folder) -> Option<Durable> {
+        let &(_, file) = self.files.get(&key)?;
+        Log::open(folder, file.number).ok().map(|(.., durable)| durable)
     }
 
     /// The log that a connection had, if it was kept. After an error it stays, to be tried again,

@@ -10,8 +10,9 @@ use rds_proto::{DropReason, TransportKind};
 use rds_transport_tls::Policy;
 
 use crate::config::{HostAddresses, Origin, Served};
+use crate::datapath::release::Why;
 use crate::datapath::{Context, Tables, backpressure, commit};
-use crate::engine::{actions, connections, teardown};
+use crate::engine::{actions, connections, discard, teardown};
 use crate::state::Txn;
 
 /// The host's addresses have changed.
@@ -54,7 +55,7 @@ fn follow_host(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, before: &Ho
 
 fn to_serve(tables: &Tables, cx: &Context) -> Served {
     let bound = tables.sockets.iter().filter_map(|(_, socket)| Some(socket.address?.ip()));
-    let busy = tables.peers.iter().filter(|(_, conn)| conn.has_messages());
+    let busy = tables.peers.iter().filter(|(_, conn)| conn.has_messages_of_sockets());
     let in_use: BTreeSet<_> =
         bound.chain(busy.flat_map(|(_, conn)| [conn.key().local, conn.receiver()])).collect();
     tables.links.to_serve(&cx.config, in_use)
@@ -128,8 +129,13 @@ fn fit_connections(tables: &mut Tables, txn: &mut Txn, cx: &mut Context) {
         let (conn, served) = (&tables.peers[id], tables.links.listeners.served());
         let (key, kind) = (conn.key(), conn.protocol().transport());
         let carrier = served.carrier(key.local, key.remote);
-        // One whose own address has gone stays for a while, to show its drop.
-        if carrier == Some(kind) || carrier.is_none() && !conn.is_same_host() {
+        if carrier == Some(kind) {
+            continue;
+        }
+        // One whose own address has gone stays for a while, to show its drop. The pongs and notices
+        // that it still has can never leave.
+        if carrier.is_none() && !conn.is_same_host() {
+            discard::segments(tables, txn, cx, id, Why::Unreachable, |origin| origin.socket == 0);
             continue;
         }
         let failure = DropReason::ConnDestroy.with("one of its addresses has moved");

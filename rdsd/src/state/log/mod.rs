@@ -103,6 +103,16 @@ impl Log {
         Self::create_with_notes(folder, number, key, durable, Note::Backlog as u64)
     }
 
+    /// Makes a file with [`Note::Retired`].
+    pub(crate) fn create_retired(
+        folder: &Folder,
+        number: u64,
+        key: PathKey,
+        durable: &Durable,
+    ) -> io::Result<Self> {
+        Self::create_with_notes(folder, number, key, durable, Note::Retired as u64)
+    }
+
     fn create_with_notes(
         folder: &Folder,
         number: u64,

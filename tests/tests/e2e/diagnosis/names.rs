@@ -74,3 +74,12 @@ fn a_peer_is_found_at_whichever_of_its_addresses_it_serves() {
         finish(&near, &here, "rds-bench -qn 9 --peer db").success();
     }
 }
+
+#[test]
+fn a_peer_is_not_taken_for_this_host_where_any_address_can_be_bound() {
+    let Some((netns, far)) = Netns::pair() else { return };
+    netns.sh("echo 1 >/proc/sys/net/ipv4/ip_nonlocal_bind");
+    let daemon = serve(&netns, "10.78.0.1");
+    let ping = start(&netns, &daemon, &format!("rds-ping -W 50ms {}", far.address()));
+    ping.wait_for_output(Reason::ConnConnectFail.advice());
+}

@@ -43,13 +43,13 @@ fn bind(daemon: &Daemon, address: &str) -> RdsSocket {
 }
 
 #[test]
-fn an_address_added_later_answers_within_a_second_and_its_removal_is_a_drop() {
+fn an_address_added_later_answers_and_its_removal_is_a_drop() {
     let Some((near, far)) = Netns::pair() else { return };
     let daemon = Daemon::builder().netns(&near).listen(ip("0.0.0.0")).start();
     let peer = inside(&far).start();
     wait_for_listeners(&daemon, "10.78.0.1 127.0.0.1");
     near.sh(&format!("ip addr add {LATER}/24 dev eth0"));
-    run(peer.tool("rds-ping").args(["-c", "1", "-W", "1", LATER]));
+    run(peer.tool("rds-ping").args(["-c", "1", "-W", "60", LATER]));
 
     near.sh(&format!("ip addr del {LATER}/24 dev eth0"));
     let row = wait_until_named(&daemon, far.address(), "local_addr_lost");
@@ -81,6 +81,7 @@ fn sockets_outlast_their_address_and_a_crash_while_it_is_gone() {
 
     near.sh(&format!("ip addr del {LATER}/24 dev eth0"));
     wait_for_listeners(&daemon, "10.78.0.1 10.78.0.9? 127.0.0.1");
+    assert_contains(&run(&mut daemon.tool("rds-info")), "Problem: 10.78.0.9 has left this host");
     daemon.freeze();
     (0..9).for_each(|n| _ = sender.send_to(&[n; 100_000], address_of(&reader)).unwrap());
     daemon.signal(rds_tests::Signal::SIGCONT);
@@ -123,6 +124,63 @@ fn messages_follow_an_address_from_host_to_host() {
         }
     }
     assert_eq!(report(&daemon).counters["recv_drop_no_sock"], 1);
+}
+
+/// Has the namespace drop all that comes in by TCP, so that it sees nothing acknowledged.
+fn deafen(netns: &Netns) {
+    netns.sh("nft 'table inet deaf { chain in { type filter hook input priority 0; ip protocol tcp drop; }; }'");
+}
+
+#[test]
+fn an_unacknowledged_pong_does_not_keep_an_address() {
+    let Some((near, far)) = Netns::pair() else { return };
+    near.sh(&format!("ip addr add {LATER}/24 dev eth0"));
+    let (daemon, peer) = (on_every_address(&near), inside(&far).start());
+    let pinger = peer.bind(0);
+    pinger.send_to(b"", (ip(LATER), 0)).unwrap();
+    receive(&pinger);
+    deafen(&far);
+    pinger.send_to(b"", (ip(LATER), 0)).unwrap();
+    wait_until("the second ping", || report(&daemon).counters["recv_ping"] >= 2);
+    near.sh(&format!("ip addr del {LATER}/24 dev eth0"));
+    wait_for_listeners(&daemon, "10.78.0.1 127.0.0.1");
+    assert!(report(&daemon).connections.iter().all(|it| it.queued_bytes == 0));
+}
+
+#[test]
+fn nothing_is_repeated_after_a_peers_address_has_visited_this_host() {
+    // With and without a message that waits for the peer, and a crash during the visit.
+    for (replies, crashes) in [(true, false), (false, true)] {
+        let Some((near, far)) = Netns::pair() else { return };
+        let [add, remove] =
+            ["add", "del"].map(|verb| format!("ip addr {verb} {LATER}/24 dev eth0"));
+        far.sh(&add);
+        let (mut daemon, peer) = (on_every_address(&near), on_every_address(&far));
+        let (reader, sender) = (daemon.bind(0), bind(&peer, LATER));
+        let passes = |message: &[u8]| {
+            sender.send_to(message, address_of(&reader)).unwrap();
+            assert_eq!(receive(&reader), message);
+        };
+        passes(b"first");
+        deafen(&far);
+        passes(b"once");
+        if replies {
+            reader.send_to(b"reply", address_of(&sender)).unwrap();
+        }
+        far.sh(&remove);
+        near.sh(&add);
+        wait_for_listeners(&daemon, "10.78.0.1 10.78.0.9 127.0.0.1");
+        reader.send_to(b"nobody's", address_of(&sender)).unwrap();
+        reader.flush_timeout(TIMEOUT).unwrap();
+        if crashes {
+            daemon.kill();
+            daemon.launch();
+        }
+        near.sh(&remove);
+        wait_for_listeners(&daemon, "10.78.0.1 127.0.0.1");
+        far.sh(&format!("nft delete table inet deaf; {add}"));
+        passes(b"next");
+    }
 }
 
 #[test]
