@@ -129,6 +129,9 @@ fn a_socket_is_used_while_its_daemon_is_away(language: Language) {
     let ((mut driver, at), other) = (Driver::bind(language, &daemon), daemon.bind(0));
     let to = address_of(&other);
     driver.send(to, 8, 0).unwrap();
+    // The library has two of these, unread, when the daemon dies.
+    other.send_batch(&[(b"read", at), (b"unread", at), (b"also", at)]).unwrap();
+    assert_eq!(driver.ok("receive"), format!("message {} read", words(to)));
     // These are written, and never read by this daemon.
     daemon.freeze();
     (1..10).for_each(|number| _ = driver.send(to, 8, number).unwrap());
@@ -138,7 +141,9 @@ fn a_socket_is_used_while_its_daemon_is_away(language: Language) {
     daemon.launch();
     // They go with no further call.
     expect_numbers(&other, 8, 20);
-    assert_eq!(driver.ok("receive"), format!("message {} meanwhile", words(to)));
+    for text in ["unread", "also", "meanwhile"] {
+        assert_eq!(driver.ok("receive"), format!("message {} {text}", words(to)));
+    }
     expect_nothing(&other);
 }
 

@@ -199,6 +199,7 @@ fn an_interface_is_followed_by_its_name_and_can_be_changed_live() {
     assert_contains(&set("interfaces.listen=eth0").unwrap_err(), "a socket is bound");
     assert_contains(&set("interfaces.listen=eth1,eht0").unwrap_err(), "no interface is named eht0");
     drop(socket);
+    wait_until("the socket to go", || report(&daemon).sockets.is_empty());
     set("interfaces.listen=eth0").unwrap();
     wait_for_listeners(&daemon, "10.78.0.1 127.0.0.1 fd78::1");
     let peer = Daemon::builder().netns(&far).listen(far.address6()).start();
