@@ -105,8 +105,7 @@ impl Proxy {
                 let (to, clearings) = (Target::from(to), table.clearings().load(Acquire));
                 let congested = table.is_congested(to.bits, to.port);
                 if congested {
-                    let slot = self.endpoint.find_slot(to.bits);
-                    let slot = slot.or_else(|| self.endpoint.add_destination(to.ip()));
+                    let slot = self.slot_for(to);
                     slot.inspect(|&slot| client.note_congested(slot, to.port));
                     client.congested_since.fetch_max(!clearings, SeqCst);
                 }
@@ -133,14 +132,18 @@ impl Proxy {
             return Err(SendError::CutOff);
         }
         let most = total_send_limit(daemon.send_buffer().load(Relaxed)) + OVERDRAFT;
-        let slot = endpoint.find_slot(Target::from(to).bits);
-        let slot = slot.or_else(|| endpoint.add_destination(to.ip()));
+        let slot = self.slot_for(Target::from(to));
         let slot = slot.filter(|_| daemon.outstanding(client) < most).ok_or(SendError::Full)?;
         let mark = Mark { count: (frame - 1) as u32, position: self.send_position() };
         client.frames_taken.store(mark.pack(), SeqCst);
         let parts = [IoSlice::new(payload)];
         let pushed = endpoint.push_with_terms(slot, to.port(), None, None, &parts, len);
         pushed.then_some(()).ok_or(SendError::Full)
+    }
+
+    /// The destination's slot, which it is given if it has none and one is free.
+    fn slot_for(&self, to: Target) -> Option<usize> {
+        self.endpoint.find_slot(to.bits).or_else(|| self.endpoint.add_destination(to.ip()))
     }
 
     fn send_position(&self) -> u32 {

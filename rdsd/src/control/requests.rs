@@ -41,18 +41,18 @@ pub(super) async fn serve(
                 }
             }
             Ok(Some(Frame::Json(body))) => match parse_request(body) {
-                Err(_) if parse_request(body) == Ok(ExtendedRequest::OpenService) => {
-                    let shown = input.descriptor.take();
-                    let opened = services
-                        .engine
-                        .with(|engine| engine.open_service(identify(engine, shown)?, client.pid));
-                    let (reply, descriptors) =
-                        opened.map_or_else(|why| alone(Reply::Refused(why)), hand_over);
-                    stream.reply(&reply, &descriptors).await?;
-                    tokio::task::yield_now().await;
-                    continue;
-                }
                 Err(refusal) => match parse_request(body) {
+                    Ok(ExtendedRequest::OpenService) => {
+                        let shown = input.descriptor.take();
+                        let opened = services.engine.with(|engine| {
+                            engine.open_service(identify(engine, shown)?, client.pid)
+                        });
+                        let (reply, descriptors) =
+                            opened.map_or_else(|why| alone(Reply::Refused(why)), hand_over);
+                        stream.reply(&reply, &descriptors).await?;
+                        tokio::task::yield_now().await;
+                        continue;
+                    }
                     Ok(ExtendedRequest::Trace { peers, tos }) => {
                         return trace::serve(&stream, &services, client, (peers, tos)).await;
                     }

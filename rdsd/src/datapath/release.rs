@@ -124,7 +124,7 @@ pub(crate) fn discard(
     let mut conn = peers.edit(id, txn);
     conn.queue(place.queue, txn).into_iter().for_each(|file| file.cancel(place.at));
     txn.add_word();
-    if place.queue == Queue::Log && !has_left && origin.socket != 0 {
+    if place.queue == Queue::Log && !has_left && !origin.is_answer() {
         conn.protocol.refund_room(origin.port, first, size);
     }
     conn.backlogs.set_due(origin.port);

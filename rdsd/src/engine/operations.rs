@@ -63,7 +63,7 @@ pub(super) fn vet(
     let status_for = |segment: &Segment<'_>| {
         let (origin, terms) =
             (segment.origin()?, Some(segment.terms()).filter(|terms| terms.operation)?);
-        match (to_kernel || to_rdsd) && origin.socket != 0 {
+        match (to_kernel || to_rdsd) && !origin.is_answer() {
             true => (terms.stamped && !segment.is_performed()).then_some(Status::Dropped),
             false if to_rdsd => None,
             false => Some(if terms.stamped { Status::Dropped } else { Status::RemoteError }),

@@ -111,7 +111,8 @@ pub(crate) struct Freed {
 
 impl Conn {
     pub(super) fn new(protocol: Connection, log: Log) -> Self {
-        let own = log.segments().filter(|(_, segment)| segment.origin().is_some_and(is_answer));
+        let own =
+            log.segments().filter(|(_, segment)| segment.origin().is_some_and(Origin::is_answer));
         let mut expiry = Expiry::default();
         log.segments().for_each(|(_, segment)| expiry.note(segment.terms()));
         Self {
@@ -448,7 +449,7 @@ impl ConnEdit<'_> {
             return None;
         }
         self.log.release_first(self.protocol.acknowledged());
-        if freed.origin.is_some_and(is_answer) {
+        if freed.origin.is_some_and(Origin::is_answer) {
             *self.answers = self.answers.saturating_sub(freed.count);
         }
         Some(freed)
@@ -458,10 +459,4 @@ impl ConnEdit<'_> {
     pub(super) fn rewind(&mut self) {
         *self.cursor = SendCursor::new(self.log);
     }
-}
-
-/// Whether a segment holds frames of the daemon's own.
-#[inline]
-fn is_answer(origin: Origin) -> bool {
-    origin.socket == 0
 }

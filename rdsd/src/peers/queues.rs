@@ -31,7 +31,7 @@ impl Conn {
 
     /// Whether any of those is from a socket, and not one of the daemon's own answers.
     pub(crate) fn has_messages_of_sockets(&self) -> bool {
-        self.segments().any(|(_, segment)| segment.origin().is_some_and(|from| from.socket != 0))
+        self.segments().any(|(_, segment)| segment.origin().is_some_and(|from| !from.is_answer()))
     }
 
     /// Bytes of frames for a port that may go into the log now.
@@ -149,7 +149,7 @@ impl ConnEdit<'_> {
 /// which meant something only where they were, are left out. `None` if the log is full.
 fn adopt(protocol: &mut Connection, log: &mut Log, segment: &Segment<'_>) -> Option<()> {
     if let Some(origin) =
-        segment.origin().filter(|origin| origin.socket != 0 || segment.terms().operation)
+        segment.origin().filter(|origin| !origin.is_answer() || segment.terms().operation)
     {
         log.append_copy(segment, protocol.next_header(0, origin.report))?;
         // Its sender has waited already.

@@ -53,10 +53,14 @@ fn leaving(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, address: IpAddr
 fn lost(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, address: IpAddr, detail: &str) {
     let Some(listener) = tables.links.listeners.get(address) else { return };
     tracing::warn!("{detail}, and not by rdsd");
-    let reason =
-        if listener.kind.is_rdma() { DropReason::IbAddrChange } else { DropReason::LocalAddrLost };
+    let reason = loss_reason(listener.kind);
     teardown::reset(tables, txn, cx, |key, _| (key.local == address).then(|| reason.with(detail)));
     tables.links.leave_device(address, detail);
+}
+
+/// Why a connection drops when its local address leaves its interface.
+fn loss_reason(kind: TransportKind) -> DropReason {
+    if kind.is_rdma() { DropReason::IbAddrChange } else { DropReason::LocalAddrLost }
 }
 
 fn arrived(tables: &mut Tables, txn: &mut Txn, cx: &mut Context, address: IpAddr) {

@@ -87,10 +87,7 @@ pub(in crate::engine) fn follow(
     for id in tables.peers.select(|conn| !conn.is_same_host() && has_changed(conn.key().local)) {
         actions::tell(tables, txn, cx, id, |protocol, now| {
             let local = protocol.key().local;
-            let reason = match protocol.transport().is_rdma() {
-                true => DropReason::IbAddrChange,
-                false => DropReason::LocalAddrLost,
-            };
+            let reason = super::loss_reason(protocol.transport());
             match new.is_absent(local) {
                 true => protocol.suspend(reason.with(removal(local, before)), now),
                 false => protocol.wake(now),
@@ -135,7 +132,7 @@ fn fit_connections(tables: &mut Tables, txn: &mut Txn, cx: &mut Context) {
         // One whose own address has gone stays for a while, to show its drop. The pongs and notices
         // that it still has can never leave.
         if carrier.is_none() && !conn.is_same_host() {
-            discard::segments(tables, txn, cx, id, Why::Unreachable, |origin| origin.socket == 0);
+            discard::segments(tables, txn, cx, id, Why::Unreachable, |origin| origin.is_answer());
             continue;
         }
         let failure = DropReason::ConnDestroy.with("one of its addresses has moved");

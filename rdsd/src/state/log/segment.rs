@@ -91,6 +91,14 @@ pub struct Origin {
     pub report: bool,
 }
 
+impl Origin {
+    /// Whether the frames are the daemon's own, and not a socket's.
+    #[inline]
+    pub(crate) fn is_answer(self) -> bool {
+        self.socket == 0
+    }
+}
+
 /// A committed segment.
 #[derive(Clone, Copy, Debug)]
 pub struct Segment<'a> {
